@@ -127,11 +127,3 @@ def _are_short_texts(texts: Sequence[str], most: int) -> bool:
     if isinstance(texts, str) or len(texts) > most:
         return False
     return all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in texts)
-
-
-def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The SamplingParams fields that a model's generation_config.json sets."""
-    names = {name: name for name in (*REAL_RANGES, "top_k", "skip_special_tokens")} | {
-        "max_new_tokens": "max_tokens"
-    }
-    return {names[k]: v for k, v in generation_config.items() if k in names and v is not None}

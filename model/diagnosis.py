@@ -15,8 +15,8 @@ from corelm.configs.errors import StartError
 from corelm.configs.machine import Machine
 from corelm.model.batch import Chunk, flatten
 from corelm.model.builder import Builder
+from corelm.model.compare import Comparison, compare_ops
 from corelm.model.loader import build_decoder
-from corelm.model.verify import Comparison, compare_ops
 
 DECODE_STEPS = 3
 SCORED_TOKENS = 256  # the last ones; whole rows of logits are large

@@ -10,7 +10,8 @@ from torch import Tensor
 from corelm.model.batch import Chunk, flatten
 from corelm.model.bitmask import Bitmask, bitmask, is_set
 from corelm.model.decoder import Decoder
-from corelm.model.sampler import Floats, Ids, Sampler, Scores, score
+from corelm.model.sampler import Sampler
+from corelm.model.scores import Floats, Ids, Scores, score
 
 FULL_ROWS = 48  # whole rows of logits held at once, which bounds their memory
 

@@ -3,30 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corelm.configs.sampling import SamplingParams
-
-Floats = NDArray[np.float32]
-Ids = NDArray[np.integer]
+from corelm.model.scores import Floats, Ids, best_indices
 
 MOST_CANDIDATES = 128  # past this, the full head is as quick as a search
-
-
-class Score(NamedTuple):
-    """A token's log-probability under the raw logits. Rank 1 is the most likely."""
-
-    token_id: int
-    logprob: float
-    rank: int
-
-
-class Scores(NamedTuple):
-    chosen: Score
-    top: list[Score]
 
 
 class Sampler:
@@ -105,30 +89,6 @@ class Sampler:
     def _gumbel_noise(self, ids: Ids, position: int) -> NDArray[np.float64]:
         bits = _mix(_mix(self._stream + np.uint64(position)) + ids.astype(np.uint64))
         return -np.log(-np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52))
-
-
-def score(logits: Floats, token_id: int, alternatives: int) -> Scores:
-    """The log-probabilities of one token and of the best few, from a whole row of logits."""
-    shifted = logits - logits.max()
-    log_total = np.log(np.exp(shifted).sum())
-    best = best_indices(logits, alternatives) if alternatives else np.empty(0, int)
-    ranked = best[np.argsort(-logits[best], kind="stable")].tolist()
-    logit = logits[token_id]
-    rank = 1 + np.count_nonzero(logits > logit) + np.count_nonzero(logits[:token_id] == logit)
-    return Scores(
-        Score(token_id, float(shifted[token_id] - log_total), int(rank)),
-        [Score(i, float(shifted[i] - log_total), place + 1) for place, i in enumerate(ranked)],
-    )
-
-
-def best_indices(values: Floats, count: int) -> Ids:
-    """The places of the `count` largest values, rising. Ties go to the earlier place."""
-    if count >= len(values):
-        return np.arange(len(values))
-    bar = np.partition(values, -count)[-count]
-    chosen = values > bar
-    chosen[np.flatnonzero(values == bar)[: count - np.count_nonzero(chosen)]] = True
-    return np.flatnonzero(chosen)
 
 
 def _locate(ids: Ids, tokens: Sequence[int] | Ids) -> tuple[Ids, NDArray[np.bool_]]:

@@ -8,8 +8,8 @@ from torch import Tensor
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.kernels import untouched
 from corelm.ops.layout import BatchLayout
+from corelm.ops.memory import untouched
 from corelm.ops.rounding import ROTATION, rotate, to_steps
 
 

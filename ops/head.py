@@ -7,8 +7,9 @@ from torch import Tensor
 
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.kernels import load_kernels, reserve
+from corelm.ops.kernels import load_kernels
 from corelm.ops.linear import ExactWeight
+from corelm.ops.memory import reserve
 from corelm.ops.quantized import CentredWeight
 
 

@@ -1,15 +1,11 @@
 """The door to C++. csrc/kernels.h declares what lies behind it."""
 
-import math
-import mmap
-from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from corelm.ops.tape import taped, taped_allocator
 
@@ -67,21 +63,3 @@ def load_kernels(isa: str, compiled: bool) -> Any:
             kernel = getattr(getattr(torch.ops, f"corelm_{isa}"), name).default
         setattr(kernels, name, kernel)
     return kernels
-
-
-def reserve(size: int, huge_bytes: int = 0) -> Tensor:
-    """`size` bytes that take up memory only once written. The first `huge_bytes` get huge pages."""
-    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    # Unasked, some systems would give each of the cache's many streams a huge page of its own.
-    # This is only advice: a kernel without huge pages refuses it, which is harmless.
-    for length, advice in ((size, mmap.MADV_NOHUGEPAGE), (huge_bytes, mmap.MADV_HUGEPAGE)):
-        with suppress(OSError):
-            region.madvise(advice, 0, length)
-    return torch.frombuffer(region, dtype=torch.uint8)
-
-
-def untouched(dtype: torch.dtype, *shape: int, huge_pages: bool = False) -> Tensor:
-    """A tensor of reserved memory. Not a view: torch.compile would copy a view's base."""
-    size = max(1, math.prod(shape) * dtype.itemsize)
-    memory = reserve(size, size * huge_pages).untyped_storage()
-    return torch.empty(0, dtype=dtype).set_(memory).resize_(shape)

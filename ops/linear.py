@@ -7,7 +7,7 @@ from torch import Tensor
 
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.kernels import reserve
+from corelm.ops.memory import reserve
 from corelm.ops.quantized import QuantizedWeight
 from corelm.ops.rounding import slices
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from corelm.configs.errors import StartError
-from corelm.ops.kernels import reserve
+from corelm.ops.memory import reserve
 from corelm.ops.rounding import (
     ROTATION,
     SLICE,

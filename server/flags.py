@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
-from corelm.server import vllm_compat
+from corelm.server import vllm_flags
 from corelm.server.config_file import read_config
+from corelm.server.vllm_environment import read_environment
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
 
@@ -75,13 +76,13 @@ def engine_parser(prog: str, description: str) -> Parser:
     add("--kv-cache-memory-bytes", type=size, metavar="N", help="default: half the free memory")
     add("--enable-prefix-caching", action=switch, help="default: on")
     add("--seed", type=int, metavar="N", help="for requests that bring none; default: 0")
-    vllm_compat.add_flags(parser)
+    vllm_flags.add_flags(parser)
     return parser
 
 
 def parse_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     argv = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), arg) for arg in argv]
-    argv = vllm_compat.merge_dotted_flags(argv)
+    argv = vllm_flags.merge_dotted_flags(argv)
     flags = parser.parse_args(argv)
     if flags.model_tag and flags.model and flags.model_tag != flags.model:
         parser.error(f"two models are named, {flags.model_tag} and {flags.model}: keep one")
@@ -96,8 +97,8 @@ def parse_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
             parser.error(
                 f"--{name.replace('_', '-')} takes every word after it: put the model first"
             )
-    vllm_compat.review_flags(flags)
-    vllm_compat.read_environment(flags)
+    vllm_flags.review_flags(flags)
+    read_environment(flags)
     return flags
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from corelm.ops import head, kernels, linear, quantized
+from corelm.ops import head, linear, memory, quantized
 from corelm.ops.isa import available_levels
 
 
@@ -27,7 +27,7 @@ def pytest_configure(config):
     if folder := config.option.kernels:
         config.levels = [level for level in config.levels if load_level(folder, level)]
         assert config.levels, f"{folder} has no kernels for this CPU"
-        for module in (head, kernels, linear, quantized):  # a sanitizer watches only the heap
+        for module in (head, linear, memory, quantized):  # a sanitizer watches only the heap
             module.reserve = lambda size, huge_bytes=0: torch.zeros(size, dtype=torch.uint8)
 
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from fastapi import APIRouter, Response
 
-from corelm.model.sampler import Score
+from corelm.model.scores import Score
+from corelm.server.api.chat_input import ChatBody, NamedTool
 from corelm.server.api.choices import ChoicesReply, logprob
 from corelm.server.api.errors import fields_renamed
 from corelm.server.api.parser import OutputParser
 from corelm.server.api.service import Service, ServiceArg
-from corelm.server.api.turn import ChatBody, NamedTool, Turn, plan_turn
+from corelm.server.api.turn import Turn, plan_turn
 from corelm.server.api.wire import Json
 from corelm.server.engine.request import Event
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from corelm.configs.errors import RequestError
-from corelm.model.sampler import Score
+from corelm.model.scores import Score
 from corelm.server.api.errors import error_body
 from corelm.server.api.reply import Reply
 from corelm.server.api.service import Service

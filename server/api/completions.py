@@ -8,7 +8,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from corelm.configs.errors import RequestError
-from corelm.model.sampler import Scores
+from corelm.model.scores import Scores
 from corelm.server.api.body import MAX_VALUES
 from corelm.server.api.choices import ChoicesReply, logprob
 from corelm.server.api.service import MAX_CHOICES, Service, ServiceArg

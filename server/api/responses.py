@@ -8,12 +8,13 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from corelm.configs.errors import RequestError
+from corelm.server.api.chat_input import ChatBody
 from corelm.server.api.errors import fields_renamed
 from corelm.server.api.parser import Piece
 from corelm.server.api.reply import Reply
 from corelm.server.api.responses_input import OWN_NAMES, ResponsesBody
 from corelm.server.api.service import Service, ServiceArg
-from corelm.server.api.turn import ChatBody, plan_turn
+from corelm.server.api.turn import plan_turn
 from corelm.server.api.wire import Json
 from corelm.server.engine.request import Event
 

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from corelm.server.api.chat_input import ChatBody
 from corelm.server.api.messages import MAX_MESSAGES, Part
-from corelm.server.api.turn import ChatBody
 from corelm.server.api.wire import Body, GenerationBody, Json
 
 # Sampling fields that vLLM takes here too, with chat's meaning.

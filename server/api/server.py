@@ -9,9 +9,9 @@ from types import FrameType
 
 import uvicorn
 
-from corelm.configs.errors import StartError
 from corelm.server.api.app import create_app
 from corelm.server.api.connection import Connection
+from corelm.server.api.listener import listen
 from corelm.server.api.service import Service
 
 logger = logging.getLogger(__name__)
@@ -76,17 +76,6 @@ def run_server(service: Service, listener: socket.socket) -> None:
     logging.getLogger("uvicorn.access").setLevel(
         "ERROR" if settings.disable_uvicorn_access_log else level
     )
-    try:
-        listener.listen(server.config.backlog)
-    except OSError as error:
-        raise StartError(
-            "another server took the port while this one loaded: change --port"
-        ) from error
-    if listener.family == socket.AF_UNIX:
-        address = f"unix:{listener.getsockname()}"
-    else:
-        host, port = listener.getsockname()[:2]
-        host = f"[{host}]" if ":" in host else host
-        address = f"{'https' if settings.ssl_certfile else 'http'}://{host}:{port}"
+    address = listen(listener, server.config.backlog, bool(settings.ssl_certfile))
     logger.info("Serving %s at %s", service.model_names[0], address)
     server.run([listener])

@@ -31,8 +31,8 @@ def main(argv: Sequence[str]) -> None:
 
     from corelm.model.diagnosis import diagnose
     from corelm.model.hub import find_model
-    from corelm.model.loader import plan_model
-    from corelm.server.engine.intake import load_tokenizer
+    from corelm.model.plan import plan_model
+    from corelm.server.engine.tokenizer import load_tokenizer
 
     folder = find_model(settings.model, settings.revision, settings.download_dir)
     build = plan_model(folder, settings)

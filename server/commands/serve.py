@@ -1,20 +1,18 @@
 """`corelm serve`."""
 
 import argparse
-import errno
 import gc
 import json
 import os
 import resource
 import signal
-import socket
-import ssl
 from collections.abc import Sequence
 from pathlib import Path
 
 from corelm.configs.api import ApiConfig
 from corelm.configs.errors import StartError
 from corelm.server.api.dialect import Dialect
+from corelm.server.api.listener import bind_tcp, bind_unix, check_tls
 from corelm.server.flags import (
     Parser,
     engine_config,
@@ -31,7 +29,7 @@ def main(argv: Sequence[str]) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each client
     flags = parse_flags(serve_parser(), argv)
     engine_settings, settings = engine_config(flags), api_config(flags)
-    listener = _bind_unix(Path(flags.uds)) if flags.uds else _bind(flags.host, flags.port)
+    listener = bind_unix(Path(flags.uds)) if flags.uds else bind_tcp(flags.host, flags.port)
 
     gc.disable()  # starting makes many objects and little garbage
     from corelm.server.api.server import run_server
@@ -98,27 +96,8 @@ def api_config(flags: argparse.Namespace) -> ApiConfig:
     if not settings.shutdown_timeout >= 0:
         raise StartError("--shutdown-timeout must be at least 0")
     if any(value for name, value in vars(settings).items() if name.startswith("ssl_")):
-        _check_tls(settings)
+        check_tls(settings)
     return settings
-
-
-def _check_tls(settings: ApiConfig) -> None:
-    def refuse_to_ask() -> str:
-        raise StartError("--ssl-keyfile is encrypted: decrypt it, as with `openssl pkey`")
-
-    if not settings.ssl_certfile:
-        raise StartError("TLS needs a certificate: give --ssl-certfile")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        flag = "--ssl-certfile and --ssl-keyfile"
-        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, refuse_to_ask)
-        if settings.ssl_ca_certs or settings.ssl_cert_reqs:
-            flag = "--ssl-ca-certs"
-            context.load_verify_locations(settings.ssl_ca_certs or "")
-        flag = "--ssl-ciphers"
-        context.set_ciphers(settings.ssl_ciphers or "DEFAULT")
-    except OSError as error:
-        raise StartError(f"cannot use {flag}: {error}") from error
 
 
 def _names(text: str) -> list[str]:
@@ -131,29 +110,3 @@ def _template(text: str) -> str:
         return text if "{%" in text or "{{" in text else Path(text).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise argparse.ArgumentTypeError(f"cannot read {text}: {error}") from error
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    """Finds a busy port before the model loads. Nothing listens until it has."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # Else the system would take in megabytes for a client that has stopped reading.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 64 << 10)
-    try:
-        listener.bind((host, port))
-    except (OSError, OverflowError) as error:
-        raise StartError(f"cannot use {host}:{port} ({error}): change --host or --port") from error
-    return listener
-
-
-def _bind_unix(path: Path) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX)
-    try:
-        with socket.socket(socket.AF_UNIX) as probe:
-            if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
-                path.unlink()  # left by a server that has ended
-        listener.bind(str(path))
-    except OSError as error:
-        raise StartError(f"cannot use {path} ({error}): change --uds") from error
-    return listener

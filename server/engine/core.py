@@ -10,7 +10,8 @@ from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import Machine
 from corelm.configs.speculation import Speculation
 from corelm.model.hub import find_model
-from corelm.model.loader import load_decoder, plan_model
+from corelm.model.loader import load_decoder
+from corelm.model.plan import plan_model
 from corelm.model.runner import Runner
 from corelm.server.engine.blocks import BlockPool
 from corelm.server.engine.intake import Intake

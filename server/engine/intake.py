@@ -3,19 +3,16 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from corelm.configs.engine import EngineConfig
-from corelm.configs.errors import RequestError, StartError
+from corelm.configs.errors import RequestError
 from corelm.configs.model import ModelConfig, token_ids
-from corelm.configs.sampling import SamplingParams, sampling_defaults
+from corelm.configs.sampling import SamplingParams
 from corelm.model.bitmask import bitmask
-from corelm.model.hub import find_model, read_json
+from corelm.server.engine.generation_config import read_generation_config
 from corelm.server.engine.grammar import Grammar, GrammarCompiler
 from corelm.server.engine.request import Request
-from corelm.server.engine.tokenizer import Tokenizer
-
-GENERATION_FILE = "generation_config.json"
+from corelm.server.engine.tokenizer import load_tokenizer
 
 
 class Intake:
@@ -25,15 +22,9 @@ class Intake:
         self.max_len, self.vocab_size = max_len, config.vocab_size
         self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
         self.tokenizer = load_tokenizer(folder, settings)
-        own = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).exists() else {}
-        chosen = _chosen_generation_config(settings)
-        self.sampling_defaults = _checked_defaults(
-            (own if settings.generation_config == "auto" else {}) | chosen
-        )
-        if self.sampling_defaults.get("max_tokens", 0) > max_len:
-            self.sampling_defaults["max_tokens"] = max_len
-        self.max_new_tokens: int = chosen.get("max_new_tokens") or max_len
-        ends = config.eos_token_ids + token_ids(own.get("eos_token_id"))
+        generation = read_generation_config(folder, settings, max_len)
+        self.sampling_defaults, self.max_new_tokens = generation.defaults, generation.max_new_tokens
+        ends = config.eos_token_ids + generation.eos_token_ids
         ends += token_ids(self.tokenizer.pretrained.eos_token_id)
         self.eos_token_ids = frozenset(end for end in ends if 0 <= end < self.vocab_size)
         self._grammars = GrammarCompiler(
@@ -99,29 +90,3 @@ class Intake:
     def check_ids(self, name: str, ids: Iterable[int]) -> None:
         if not all(isinstance(i, int) and 0 <= i < self.vocab_size for i in ids):
             raise RequestError(f"{name}: token ids are from 0 to {self.vocab_size - 1}", name)
-
-
-def load_tokenizer(model_folder: Path, settings: EngineConfig) -> Tokenizer:
-    if settings.tokenizer in (None, settings.model):
-        return Tokenizer(model_folder)
-    return Tokenizer(find_model(str(settings.tokenizer), None, settings.download_dir, False))
-
-
-def _chosen_generation_config(settings: EngineConfig) -> dict[str, Any]:
-    """What the user set, whose max_new_tokens is a cap. The model's own is only a default."""
-    overrides = dict(settings.override_generation_config)
-    given = {key for key, value in overrides.items() if value is not None} - {"do_sample"}
-    if unknown := [key for key in sorted(given) if not sampling_defaults({key: 0})]:
-        raise StartError(f"--override-generation-config: {unknown[0]} is not implemented")
-    if settings.generation_config in ("auto", "vllm"):
-        return overrides
-    return read_json(Path(settings.generation_config, GENERATION_FILE)) | overrides
-
-
-def _checked_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    defaults = sampling_defaults(generation)
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise StartError(f"{GENERATION_FILE}: {error}") from error
-    return defaults

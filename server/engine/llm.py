@@ -12,7 +12,7 @@ import torch
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
-from corelm.model.sampler import Scores
+from corelm.model.scores import Scores
 from corelm.server.engine.core import Engine
 from corelm.server.engine.request import Event, Request, fold
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
 from corelm.model.bitmask import Bitmask
-from corelm.model.sampler import Scores
+from corelm.model.scores import Scores
 from corelm.server.engine.grammar import CompiledGrammar
 
 

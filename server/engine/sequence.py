@@ -8,7 +8,8 @@ from corelm.configs.errors import RequestError
 from corelm.configs.speculation import Speculation
 from corelm.model.batch import Chunk
 from corelm.model.runner import Job
-from corelm.model.sampler import Sampler, Scores
+from corelm.model.sampler import Sampler
+from corelm.model.scores import Scores
 from corelm.server.engine.constraints import Constraints
 from corelm.server.engine.detokenizer import Detokenizer
 from corelm.server.engine.drafter import Drafter

@@ -10,7 +10,9 @@ from typing import Any
 import tokenizers
 from transformers import AutoTokenizer
 
+from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError, StartError, first_line
+from corelm.model.hub import find_model
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # Encoding takes hundreds of bytes for each token, so long texts take turns.
@@ -79,3 +81,9 @@ class Tokenizer:
     def _anchor(self) -> tuple[list[int], str]:
         anchor = self.encode("a", add_special_tokens=False)
         return anchor, self.decode(anchor)
+
+
+def load_tokenizer(model_folder: Path, settings: EngineConfig) -> Tokenizer:
+    if settings.tokenizer in (None, settings.model):
+        return Tokenizer(model_folder)
+    return Tokenizer(find_model(str(settings.tokenizer), None, settings.download_dir, False))

@@ -7,9 +7,9 @@ import torch
 
 from corelm import RequestError, SamplingParams, StartError
 from corelm.configs.engine import EngineConfig
+from corelm.model.compare import named_ops
 from corelm.model.kv_cache import MIB, Footprint, plan_cache
-from corelm.model.loader import plan_model
-from corelm.model.verify import named_ops
+from corelm.model.plan import plan_model
 from tests.checkpoints import (
     assert_matches_transformers,
     eager,

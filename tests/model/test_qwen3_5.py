@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from benchmarks.accuracy import our_logprobs
 from corelm import SamplingParams, StartError
-from corelm.model.verify import named_ops
+from corelm.model.compare import named_ops
 from corelm.ops.recurrent import Recurrence
 from corelm.server.commands import check
 from tests.checkpoints import (

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from corelm import SamplingParams
-from corelm.model.sampler import Sampler, score
+from corelm.model.sampler import Sampler
+from corelm.model.scores import score
 
 LOGITS = np.array([2.0, -1.0, 0.5, 1.9, 0.0, 1.0, -3.0, 1.2], np.float32)
 IDS = np.arange(len(LOGITS))

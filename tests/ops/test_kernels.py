@@ -7,7 +7,7 @@ import torch
 
 from corelm.configs.ops import OpConfig
 from corelm.model.batch import Chunk, Slots, flatten
-from corelm.model.verify import compare_call
+from corelm.model.compare import compare_call
 from corelm.ops import (
     CausalConv1d,
     CustomOp,

@@ -1,0 +1,26 @@
+"""Memory for weights and caches, which counts only once it is written."""
+
+import math
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+
+def reserve(size: int, huge_bytes: int = 0) -> Tensor:
+    """`size` bytes that take up memory only once written. The first `huge_bytes` get huge pages."""
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Unasked, some systems would give each of the cache's many streams a huge page of its own.
+    # This is only advice: a kernel without huge pages refuses it, which is harmless.
+    for length, advice in ((size, mmap.MADV_NOHUGEPAGE), (huge_bytes, mmap.MADV_HUGEPAGE)):
+        with suppress(OSError):
+            region.madvise(advice, 0, length)
+    return torch.frombuffer(region, dtype=torch.uint8)
+
+
+def untouched(dtype: torch.dtype, *shape: int, huge_pages: bool = False) -> Tensor:
+    """A tensor of reserved memory. Not a view: torch.compile would copy a view's base."""
+    size = max(1, math.prod(shape) * dtype.itemsize)
+    memory = reserve(size, size * huge_pages).untyped_storage()
+    return torch.empty(0, dtype=dtype).set_(memory).resize_(shape)

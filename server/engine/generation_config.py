@@ -1,0 +1,46 @@
+"""generation_config.json, and the flags that replace or override it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from corelm.configs.engine import EngineConfig
+from corelm.configs.errors import RequestError, StartError
+from corelm.configs.model import token_ids
+from corelm.configs.sampling import REAL_RANGES, SamplingParams
+from corelm.model.hub import read_json
+
+FILE = "generation_config.json"
+# Its keys, and the fields of SamplingParams that they set.
+FIELDS = {name: name for name in (*REAL_RANGES, "top_k", "skip_special_tokens")}
+FIELDS["max_new_tokens"] = "max_tokens"
+
+
+class GenerationConfig(NamedTuple):
+    defaults: dict[str, Any]  # for SamplingParams
+    max_new_tokens: int  # The user's value is a cap. The model's own is only a default.
+    eos_token_ids: tuple[int, ...]
+
+
+def read_generation_config(folder: Path, settings: EngineConfig, max_len: int) -> GenerationConfig:
+    own = read_json(folder / FILE) if (folder / FILE).exists() else {}
+    chosen = _chosen_by_flags(settings)
+    merged = (own if settings.generation_config == "auto" else {}) | chosen
+    defaults = {name: merged[key] for key, name in FIELDS.items() if merged.get(key) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise StartError(f"{FILE}: {error}") from error
+    if defaults.get("max_tokens", 0) > max_len:
+        defaults["max_tokens"] = max_len
+    cap = chosen.get("max_new_tokens") or max_len
+    return GenerationConfig(defaults, cap, token_ids(own.get("eos_token_id")))
+
+
+def _chosen_by_flags(settings: EngineConfig) -> dict[str, Any]:
+    overrides = dict(settings.override_generation_config)
+    given = {key for key, value in overrides.items() if value is not None}
+    if unknown := given - {*FIELDS, "do_sample"}:
+        raise StartError(f"--override-generation-config: {min(unknown)} is not implemented")
+    if settings.generation_config in ("auto", "vllm"):
+        return overrides
+    return read_json(Path(settings.generation_config, FILE)) | overrides
