@@ -1,12 +1,12 @@
 # docker build -t corelm .
-# docker run -p 8000:8000 -v corelm-cache:/cache corelm Qwen/Qwen3-0.6B --enforce-eager
+# docker run -p 127.0.0.1:8000:8000 -v corelm-cache:/cache corelm Qwen/Qwen3-0.6B --enforce-eager
 
 FROM debian:bookworm-slim AS base
 # torch.compile needs the compiler and Python's headers at run time too.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates g++ python3 libpython3-dev \
-    && rm -rf /var/lib/apt/lists/*
+    && rm -rf /var/lib/apt/lists/* /usr/bin/*lto-dump*
 
 FROM base AS build
 # hadolint ignore=DL3008
@@ -18,7 +18,10 @@ WORKDIR /source
 COPY Makefile .
 RUN make torch VENV=/opt/corelm
 COPY . .
-RUN /opt/corelm/bin/pip install .
+RUN /opt/corelm/bin/pip install . && /opt/corelm/bin/pip uninstall --yes pip
+# torch's wheel brings its own test programs and symbol tables: over 200 MiB.
+WORKDIR /opt/corelm/lib/python3.11/site-packages/torch
+RUN rm -r test && find bin -type f ! -name torch_shm_manager -delete && strip lib/libtorch_*.so
 
 FROM base
 COPY --from=build /opt/corelm /opt/corelm

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times each kernel at Qwen3-0.6B's sizes, against this machine's measured limits.
+"""Times each of Qwen3's kernels at Qwen3-0.6B's sizes, against this machine's measured limits.
 
 A kernel's share is of the nearer limit, memory or arithmetic. Weights and caches are cycled
 through enough copies that they come from memory, as in a real step.

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+MIB = 1 << 20
+
 
 @dataclass(frozen=True)
 class Machine:

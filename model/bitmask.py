@@ -9,10 +9,19 @@ from numpy.typing import NDArray
 Bitmask = NDArray[np.int32]
 
 
+def words(vocab_size: int) -> int:
+    return math.ceil(vocab_size / 32)
+
+
 def bitmask(token_ids: Collection[int], vocab_size: int) -> Bitmask:
-    flags = np.zeros(math.ceil(vocab_size / 32) * 32, bool)
+    flags = np.zeros(words(vocab_size) * 32, bool)
     flags[list(token_ids)] = True
     return np.packbits(flags, bitorder="little").view(np.int32)
+
+
+def all_but(token_ids: Collection[int], vocab_size: int) -> Bitmask:
+    padding = range(vocab_size, words(vocab_size) * 32)
+    return ~bitmask([*token_ids, *padding], vocab_size)
 
 
 def is_set(mask: Bitmask, token_ids: NDArray[np.integer]) -> NDArray[np.bool_]:

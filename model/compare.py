@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from corelm.model.batch import Chunk, flatten
+from corelm.model.bitmask import words
 from corelm.model.builder import Builder
 from corelm.model.decoder import Decoder
 from corelm.ops import CustomOp, PagedAttention
@@ -52,12 +53,13 @@ def compare_ops(build: Builder, steps: Sequence[Sequence[Chunk]]) -> list[Compar
         token_ids = flatten(steps[0])[0]
         error = relative_error(checked.lm_head.embed(token_ids), native.lm_head.embed(token_ids))
         comparisons.append(Comparison(native.lm_head.name, "embed_tokens", error, 0))
+    vocab_size = native.lm_head.vocab_size
     for chunks in steps:
         hidden = native(*flatten(chunks))
         native.lm_head(hidden, 0)
-        top_k, words = min(5, native.lm_head.vocab_size), math.ceil(native.lm_head.vocab_size / 32)
+        top_k, shape = min(5, vocab_size), (len(hidden), words(vocab_size))
         native.lm_head(hidden, top_k)
-        native.lm_head(hidden, top_k, torch.full((len(hidden), words), 0x1248, dtype=torch.int32))
+        native.lm_head(hidden, top_k, torch.full(shape, 0x1248, dtype=torch.int32))
     return comparisons
 
 

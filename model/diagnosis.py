@@ -12,10 +12,11 @@ from transformers import AutoModelForCausalLM
 
 from corelm.configs.engine import BLOCK_SIZE, EngineConfig
 from corelm.configs.errors import StartError
-from corelm.configs.machine import Machine
+from corelm.configs.machine import MIB, Machine
 from corelm.model.batch import Chunk, flatten
 from corelm.model.builder import Builder
 from corelm.model.compare import Comparison, compare_ops
+from corelm.model.kv_cache import SCRATCH_BYTES
 from corelm.model.loader import build_decoder
 
 DECODE_STEPS = 3
@@ -43,6 +44,7 @@ def diagnose(
     """No kernel falls back here: the logits are those of the kernels as they are."""
     if len(prompt) < DECODE_STEPS + 2:
         raise StartError(f"--prompt needs at least {DECODE_STEPS + 2} tokens")
+    _require_memory(build)
     torch.set_num_threads(settings.threads or Machine().threads())
     prompt = prompt[: build.max_len]
     blocks = range(math.ceil(len(prompt) / BLOCK_SIZE))[::-1]
@@ -71,6 +73,16 @@ def mean_divergence(reference_logits: Tensor, logits: Tensor) -> float:
         expected, actual = (row.double().log_softmax(dim=0) for row in rows)
         total += float(expected.exp() @ (expected - actual))
     return total / len(logits)
+
+
+def _require_memory(build: Builder) -> None:
+    config = build.config
+    tables = config.vocab_size * config.hidden_size * (1 if config.tied_head else 2)
+    needed = 4 * (build.checkpoint.layer_parameters() + tables) + SCRATCH_BYTES
+    if (missing := needed - Machine().free_memory()) > 0:
+        raise StartError(
+            f"the check holds the model in float32: allow {math.ceil(missing / MIB)} MiB more"
+        )
 
 
 def _reference(folder: Path, config: Any, prompt: Sequence[int], rows: int) -> Tensor:

@@ -1,6 +1,7 @@
 """From a model's name to a folder with its files."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -39,18 +40,39 @@ def find_model(
     model: str, revision: str | None, cache_dir: str | None = None, with_weights: bool = True
 ) -> Path:
     """A local folder as it is, or a hub model's folder in the Hugging Face cache."""
-    folder = Path(model).expanduser()
-    is_gguf = any(folder.glob("*.gguf")) or "gguf" in folder.name.lower()
-    if with_weights and is_gguf and not any(folder.glob("*.safetensors")):
-        raise StartError(f"{model} is GGUF, which is not implemented: {USE_UNQUANTIZED}")
-    if folder.is_dir():
-        if revision:
-            raise StartError(f"--revision applies to hub models, but {model} is a folder: drop it")
-        return folder
-    if folder.exists() or model.startswith(("/", ".", "~")):
-        raise StartError(f"{model} is not a folder: give the folder that holds config.json")
     wanted = [name for name in WANTED_FILES if with_weights or "safetensors" not in name]
-    first = "config.json" if with_weights else "tokenizer_config.json"
+    folder = Path(model).expanduser()
+    is_path = model.startswith(("/", ".", "~")) or os.access(folder, os.F_OK)
+    suffixes = {path.suffix for path in _list_readable(folder, wanted)} if is_path else set()
+    is_gguf = ".gguf" in suffixes or "gguf" in folder.name.lower()
+    if with_weights and is_gguf and ".safetensors" not in suffixes:
+        raise StartError(f"{model} is GGUF, which is not implemented: {USE_UNQUANTIZED}")
+    if not is_path:
+        folder = _download(model, revision, cache_dir, wanted)
+        _list_readable(folder, wanted)  # another user may have filled the cache
+    elif not folder.is_dir():
+        raise StartError(f"{model} is not a folder: give the folder that holds config.json")
+    elif revision:
+        raise StartError(f"--revision applies to hub models, but {model} is a folder: drop it")
+    return folder
+
+
+def _list_readable(folder: Path, wanted: list[str]) -> list[Path]:
+    """Refuses a wanted file that we may not read, which some of its readers would call missing."""
+    try:
+        paths = [*folder.iterdir()] if folder.is_dir() else []
+        for path in paths:
+            if any(map(path.match, wanted)) and path.is_file():
+                path.open("rb").close()
+    except PermissionError as error:
+        raise StartError(
+            f"user id {os.geteuid()} may not read {error.filename}: change its permissions"
+        ) from error
+    return paths
+
+
+def _download(model: str, revision: str | None, cache_dir: str | None, wanted: list[str]) -> Path:
+    first = "config.json" if wanted == WANTED_FILES else "tokenizer_config.json"
     try:
         # The commit is the one that a file comes from: a mirror's index may name one that it lacks.
         commit = Path(hf_hub_download(model, first, revision=revision, cache_dir=cache_dir)).parent

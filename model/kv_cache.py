@@ -10,12 +10,12 @@ import torch
 
 from corelm.configs.engine import BLOCK_SIZE, EngineConfig
 from corelm.configs.errors import StartError
+from corelm.configs.machine import MIB
 from corelm.configs.model import ModelConfig
 from corelm.model.builder import Mixer
 
 logger = logging.getLogger(__name__)
 
-MIB = 1 << 20
 LEAST_BLOCKS = 64  # what a refusal asks room for: a default context of 1,024 tokens
 SCRATCH_BYTES = 384 * MIB  # activations, logits, requests in flight and the compiler
 LEAST_SLOTS = 2  # a sequence's state, and a snapshot for it to start from

@@ -7,14 +7,14 @@ import torch
 
 from corelm.configs.engine import BLOCK_SIZE, DTYPES, EngineConfig
 from corelm.configs.errors import StartError
-from corelm.configs.machine import Machine
+from corelm.configs.machine import MIB, Machine
 from corelm.configs.ops import OpConfig
 from corelm.model.builder import Builder
 from corelm.model.checkpoint import Checkpoint
 from corelm.model.compile import require_compiler
 from corelm.model.families import read_config
 from corelm.model.hub import read_json
-from corelm.model.kv_cache import MIB, cache_dtype, footprint, plan_cache
+from corelm.model.kv_cache import cache_dtype, footprint, plan_cache
 from corelm.ops import CustomOp
 from corelm.ops.isa import choose_level
 

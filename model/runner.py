@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from corelm.model.batch import Chunk, flatten
-from corelm.model.bitmask import Bitmask, bitmask, is_set
+from corelm.model.bitmask import Bitmask, all_but, is_set
 from corelm.model.decoder import Decoder
 from corelm.model.sampler import Sampler
 from corelm.model.scores import Floats, Ids, Scores, score
@@ -63,7 +63,7 @@ class Runner:
         if head.searches and needs and min(needs) > 0 and max(needs) < head.vocab_size:
             allowed = None
             if any(mask is not None for mask in masks):
-                anything = ~bitmask([], head.vocab_size)
+                anything = all_but([], head.vocab_size)
                 allowed = torch.from_numpy(np.stack([anything if m is None else m for m in masks]))
             logits, ids = (part.numpy() for part in head(hidden, max(needs), allowed))
             for row, order in enumerate(ids.argsort(axis=1)):

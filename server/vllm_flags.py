@@ -44,6 +44,7 @@ RESTRICTED = {
 REFUSED = """--enable-lora --lora-modules --trust-request-chat-template
     --skip-tokenizer-init --tokenizer-revision --logits-processors --middleware --tool-parser-plugin
     --enable-prompt-embeds --kv-transfer-config""".split()  # noqa: SIM905
+IGNORED_GRAMMAR_KEYS = {"backend", "disable_any_whitespace"}
 SHORT_NAMES = {
     "--tensor-parallel-size": ["-tp"],
     "--pipeline-parallel-size": ["-pp"],
@@ -84,10 +85,7 @@ def review_flags(flags: argparse.Namespace) -> None:
         if reason := IGNORED_FLAGS.get(flag) or IGNORED_FLAGS.get(f"{flag}="):
             logger.info("Ignoring %s: %s.", flag, reason)
     if (grammars := flags.structured_outputs_config) is not None:
-        if not isinstance(grammars, dict) or grammars.keys() - {
-            "backend",
-            "disable_any_whitespace",
-        }:
+        if not isinstance(grammars, dict) or grammars.keys() - IGNORED_GRAMMAR_KEYS:
             raise StartError("--structured-outputs-config is not implemented: leave it out")
         logger.info("Ignoring --structured-outputs-config: grammars run on llguidance.")
     if flags.hf_token:

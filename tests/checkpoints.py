@@ -1,6 +1,7 @@
 """Small random checkpoints, written by transformers, and its answers for them."""
 
 import json
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,6 +13,7 @@ from corelm import LLM
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 300
+TINY_BLOCK_BYTES = 16384  # of the KV cache
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{{ mood }}{% endif %}"
@@ -113,3 +115,38 @@ def logprob_errors(llm, folder, tokens=300):
 def assert_matches_transformers(folder, **settings):
     errors, _ = logprob_errors(eager(folder, dtype="float32", **settings), folder)
     assert errors.max() < 2e-4
+
+
+def assert_beats_bfloat16(folder, **settings):
+    assert_matches_transformers(folder, **settings)
+    ours, theirs = logprob_errors(eager(folder, **settings), folder)
+    assert ours.mean() <= theirs.mean()
+
+
+def essence(results):
+    return [(result.outputs, result.prompt_logprobs) for result in results]
+
+
+def plant_outliers(folder):
+    """Makes a few features of every activation huge, and shrinks the weights that read them.
+
+    The factors are powers of two, so a Qwen3 checkpoint keeps its function exactly.
+    """
+    path = Path(folder, "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for layer in [name.removesuffix("mlp.up_proj.weight") for name in weights if "up_proj" in name]:
+        own = {name.split(".")[-2]: w for name, w in weights.items() if name.startswith(layer)}
+        head_dim = len(own["k_norm"])
+        same_value = [3 + head * head_dim for head in range(len(own["q_proj"]) // head_dim)]
+        rotary_pair = [5, 5 + head_dim // 2]
+        for source, features, readers, places, factor in (
+            ("input_layernorm", [35, 200], ["q_proj", "k_proj", "v_proj"], [35, 200], 1024),
+            ("post_attention_layernorm", [35, 77], ["gate_proj", "up_proj"], [35, 77], 1024),
+            ("up_proj", [9, 400, 401], ["down_proj"], [9, 400, 401], 4096),
+            ("v_proj", slice(3, None, head_dim), ["o_proj"], same_value, 1024),
+            ("k_norm", rotary_pair, ["q_norm"], rotary_pair, 128),
+        ):
+            own[source][features] *= factor
+            for reader in readers:
+                own[reader][..., places] /= factor
+    save_file(weights, path, {"format": "pt"})

@@ -1,9 +1,11 @@
 import shutil
+import time
 
 import pytest
 import torch
 
 from benchmarks.make_checkpoint import copy_qwen3_files, make_talking
+from corelm.model.runner import Runner
 from corelm.model.sampler import Sampler
 from corelm.server.engine.core import Engine
 from tests.checkpoints import TRAINED, byte_tokenizer, thinking_tokenizer, write_tiny
@@ -88,3 +90,9 @@ def requests(monkeypatch):
     seen, add = [], Engine.add
     monkeypatch.setattr(Engine, "add", lambda self, new: seen.append(new) or add(self, new))
     return seen
+
+
+@pytest.fixture
+def slow_steps(monkeypatch):
+    run = Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *args: time.sleep(0.05) or run(*args))

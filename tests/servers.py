@@ -6,8 +6,10 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import openai
@@ -46,6 +48,9 @@ class Client(httpx.Client):
         assert (done, end) == ("data: [DONE]", "")
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
+    def prompt_text(self, request):
+        return self.worker.engine.intake.tokenizer.decode(request.prompts[0])
+
     def refusal(self, path, status=400, **body):
         headers = {"content-type": "application/json"}
         response = self.post(path, content=json.dumps(body), headers=headers)
@@ -64,8 +69,44 @@ def open_request(client, **body):
     data = json.dumps({"prompt": "a", "max_tokens": 500, "ignore_eos": True} | body)
     connection = socket.create_connection(("127.0.0.1", client.port), timeout=120)
     head = "POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-type: application/json\r\n"
+    head += f"authorization: {client.headers.get('authorization', 'none')}\r\n"
     connection.sendall(f"{head}content-length: {len(data)}\r\n\r\n{data}".encode())
     return connection
+
+
+@contextmanager
+def undisturbed(client):
+    """A request is running when the block starts. It, and the next one, get their solo result."""
+    body = {"prompt": [1, 2], "temperature": 0, "max_tokens": 4, "logprobs": 1, "ignore_eos": True}
+    expected, runner = client.complete(**body)["choices"], client.worker.engine.runner
+    started, may_end = threading.Event(), threading.Event()
+
+    def run(jobs):
+        started.set()
+        may_end.wait(0.2)
+        type(runner).run(runner, jobs)
+
+    with patch.object(runner, "run", run), ThreadPoolExecutor() as pool:
+        alongside = pool.submit(client.complete, **body)
+        assert started.wait(30)
+        try:
+            yield
+        finally:
+            may_end.set()
+        assert alongside.result()["choices"] == expected
+    assert client.complete(**body)["choices"] == expected
+
+
+def memory_growth_mib(pid, work):
+    """How far the peak of a process's memory rises over its present level during `work`."""
+
+    def kib(field):
+        return int(Path(f"/proc/{pid}/status").read_text().split(field)[1].split()[0])
+
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    before = kib("VmRSS:")
+    work()
+    return (kib("VmHWM:") - before) / 1024
 
 
 def metric(client, name):

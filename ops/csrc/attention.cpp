@@ -4,6 +4,7 @@
 #include "kernels.h"
 #include "kv_cache.h"
 #include "kv_int8.h"
+#include "layout.h"
 #include "product.h"
 #include "threads.h"
 
@@ -31,11 +32,10 @@ struct Task {
 
 std::vector<Span> find_spans(const Tensor& positions, const Tensor& starts,
                              const Tensor& block_tables, int64_t cache_blocks) {
-  const int32_t *position = positions.dense<int32_t>(), *start = starts.dense<int32_t>();
+  require(block_tables.rank == 2, "paged_attention: expected a block table for each sequence");
   const int64_t sequences = block_tables.rows();
-  require(block_tables.rank == 2 && starts.has_shape({sequences + 1}) && start[0] == 0 &&
-              start[sequences] == positions.width() && std::is_sorted(start, start + sequences + 1),
-          "paged_attention: starts must rise from 0 to the number of tokens");
+  const int32_t* position = positions.dense<int32_t>();
+  const int32_t* start = checked_starts(starts, sequences, positions.width());
   std::vector<Span> spans;
   for (int64_t sequence = 0; sequence < sequences; sequence++) {
     const int32_t* blocks = block_tables.dense<int32_t>() + sequence * block_tables.width();
@@ -155,8 +155,7 @@ class Attention {
         query_steps[row] = codec_.encode_query(scores, source, task.head);
         source = scores;
       }
-      arrange_row(query, count, row, source, kIsInt8 ? padded_ : head_size_, padded_,
-                  [](float value) { return narrow<Input>(value); });
+      arrange_row(query, count, row, source, kIsInt8 ? padded_ : head_size_, padded_);
     }
     attend_segment(task, task.first_segment, query, query_steps, scores, states);
     for (int segment = task.first_segment + 1; segment < task.end_segment; segment++) {

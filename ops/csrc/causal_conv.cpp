@@ -1,6 +1,6 @@
 // A task takes one sequence through a tile of channels, so no two touch the same state.
 #include "kernels.h"
-#include "recurrence.h"
+#include "layout.h"
 #include "threads.h"
 
 constexpr int64_t kChannelTile = 512;
@@ -21,7 +21,7 @@ void causal_conv1d(const Tensor& out, const Tensor& states, const Tensor& x, con
   const int64_t tiles = ceil_div(channels, kChannelTile);
 
   parallel_for(spans.size() * tiles, [&](int64_t task) {
-    const Span& span = spans[task / tiles];
+    const StateSpan& span = spans[task / tiles];
     const int64_t first = task % tiles * kChannelTile;
     const int64_t count = std::min(kChannelTile, channels - first);
     thread_local Scratch scratch;

@@ -2,7 +2,7 @@
 // [strips, key_size, kStrip]. A strip stays in the first-level cache through a sequence's tokens.
 // Prefill takes the very steps that decode does, which keeps the bits the same.
 #include "kernels.h"
-#include "recurrence.h"
+#include "layout.h"
 #include "threads.h"
 
 namespace {
@@ -100,7 +100,7 @@ void gated_delta_rule(const Tensor& out, const Tensor& states, const Tensor& que
 
   const int64_t strips = ceil_div(value_size, kStrip), strip_size = key_size * kStrip;
   parallel_for(spans.size() * heads * strips, [&](int64_t task) {
-    const Span& span = spans[task / strips / heads];
+    const StateSpan& span = spans[task / strips / heads];
     const int64_t head = task / strips % heads, column = task % strips * kStrip;
     const auto strip_in = [&](int64_t slot) {
       return memory + ((slot * heads + head) * width + column) * key_size;

@@ -7,78 +7,10 @@
 #include <numeric>
 
 #include "kernels.h"
-#include "packed.h"
 #include "row_blocks.h"
+#include "sketch.h"
 
 namespace {
-
-using SketchLines = DealtLines<Line<int8_t>, kLineSize>;
-
-struct SketchHeader {
-  float scale[kPanel];  // s
-  float error[kPanel];  // at least |e|
-  float norm[kPanel];   // at least |w| and |s q|
-};
-
-// The sketch's bytes: the streams of lines, then a header for each panel.
-struct Sketch {
-  uint8_t* data;
-  int64_t lines, stride;
-
-  Sketch(uint8_t* data, const Packed& weight)
-      : data(data),
-        lines(weight.lines()),
-        stride(stream_stride(weight.panels() * lines * SketchLines::kStreamBytes)) {}
-  int64_t header_offset(int64_t panel) const {
-    return SketchLines::kStreams * stride + panel * sizeof(SketchHeader);
-  }
-  SketchHeader& header(int64_t panel) const {
-    return *reinterpret_cast<SketchHeader*>(data + header_offset(panel));
-  }
-  uint8_t* line(int64_t panel, int64_t index) const {
-    return data + SketchLines::offset_of(panel * lines + index, stride);
-  }
-};
-
-// A norm from its sum of squares, raised past any rounding or underflow in that sum.
-float safe_norm(double squares) { return std::sqrt(squares) * 1.002 + 1e-15; }
-
-template <class Lines>
-void sketch_panel(const Sketch& sketch, const Packed& weight, int64_t panel) {
-  Floats scale[kPanelVectors] = {}, inverse[kPanelVectors];
-  weight.panel<Lines>(panel).each(weight.lines(), [&](const auto& line) {
-    UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-      scale[v] = max_of(scale[v], max_of(abs_of(line.exact(0, v)), abs_of(line.exact(1, v))));
-  });
-  for (int v = 0; v < kPanelVectors; v++) {
-    scale[v] = scale[v] / 127.f + 1e-30f;
-    inverse[v] = 1.f / scale[v];
-  }
-  using BytePairs = uint16_t __attribute__((vector_size(2 * kLanes)));
-  Floats errors[kPanelVectors] = {}, squares[kPanelVectors] = {};
-  int64_t index = 0;
-  weight.panel<Lines>(panel).each(weight.lines(), [&](const auto& line) {
-    uint8_t* next = sketch.line(panel, index++);
-    UNROLLED_FOR (int v = 0; v < kPanelVectors; v++, next += sizeof(BytePairs)) {
-      Ints pair{};
-      UNROLLED_FOR (int input = 0; input < 2; input++) {
-        const Floats exact = line.exact(input, v), steps = rounded(exact * inverse[v]);
-        const Floats error = exact - steps * scale[v];
-        errors[v] = multiply_add(error, error, errors[v]);
-        squares[v] = multiply_add(exact, exact, squares[v]);
-        pair |= (__builtin_convertvector(steps, Ints) & 255) << 8 * input;
-      }
-      store(next, __builtin_convertvector(pair, BytePairs));
-    }
-  });
-  SketchHeader& header = sketch.header(panel);
-  for (int column = 0; column < kPanel; column++) {
-    const int v = column / kLanes, lane = column % kLanes;
-    header.scale[column] = scale[v][lane];
-    header.error[column] = safe_norm(errors[v][lane]);
-    header.norm[column] = safe_norm(squares[v][lane]) + header.error[column];
-  }
-}
 
 // An input's side of the ceiling: what multiplies each of a SketchHeader's three arrays.
 struct Factors {
@@ -143,7 +75,7 @@ void scan(float* ceilings, const Tensor& x, const Packed& weight, const Sketch& 
   parallel_for(blocks.count() * weight.panels(), [&](int64_t task) {
     const int64_t block = task / weight.panels(), panel = task % weight.panels();
     const SketchHeader& header = sketch.header(panel);
-    Streams<1>{reinterpret_cast<const uint8_t*>(&header), 0}.prefetch<sizeof header>(0);
+    prefetch<sizeof header>(&header);
     SketchLines lines{{sketch.line(panel, 0), sketch.stride}};
     alignas(64) float dots[kMostBlockRows][kPanel];
     multiply({dots[0], kPanel}, {dots[0], kPanel}, blocks.data(block), blocks.height(block), lines,
@@ -221,8 +153,7 @@ std::vector<Search> search(const Tensor& x, const Packed& weight, const Sketch& 
   std::vector<Search> searches(rows);
   parallel_for(rows, [&](int64_t row) {
     std::vector<float> spare;
-    arrange_row(arranged + row * padded, 1, 0, inputs.read(row, spare), weight.inputs, padded,
-                [](float value) { return narrow<Input>(value); });
+    arrange_row(arranged + row * padded, 1, 0, inputs.read(row, spare), weight.inputs, padded);
     const float* ceiling = ceilings + row * panels;
     std::vector<int32_t>& chosen = searches[row].panels;
     chosen.resize(panels);
@@ -248,22 +179,6 @@ std::vector<Search> search(const Tensor& x, const Packed& weight, const Sketch& 
 }
 
 }  // namespace
-
-int64_t sketch_capacity(const Tensor& packed) {
-  const Packed& weight = Packed::of(packed);
-  return Sketch(nullptr, weight).header_offset(weight.panels());
-}
-
-void sketch_weight(const Tensor& sketch, const Tensor& packed) {
-  require(sketch.has_shape({sketch_capacity(packed)}),
-          "sketch_weight: the buffer has the wrong size");
-  const Packed& weight = Packed::of(packed);
-  const Sketch target(sketch.dense<uint8_t>(), weight);
-  weight.with_format([&]<class Lines>() {
-    parallel_for(weight.panels(),
-                 [&](int64_t panel) { sketch_panel<Lines>(target, weight, panel); });
-  });
-}
 
 void top_logits(const Tensor& values, const Tensor& ids, const Tensor& x, const Tensor& packed,
                 const Tensor& sketch, const Tensor& allowed) {

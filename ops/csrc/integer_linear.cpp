@@ -23,7 +23,7 @@ void quantize_row(const RowBlocks<int8_t>& blocks, int64_t row, ChunkTerms* term
     for (int i = 0; i < weight.chunk_size(chunk); i += kLanes) sum += load(own + i);
     terms[chunk * rows + row] = {step, int32_t(-128 * sum_lanes(sum))};
   }
-  blocks.set_row(row, steps, [](float value) { return narrow<int8_t>(value); });
+  blocks.set_row(row, steps);
 }
 
 // Scales one chunk's integer dot products, and adds them to the sums of the chunks before.
@@ -64,8 +64,7 @@ void integer_linear(const Tensor& out, const Tensor& x, const Tensor& codes, con
         const ScaledSums sums{{chunk ? work : Grid{}, chunk + 1 < weight.chunks ? work : result},
                               &terms[chunk * rows + blocks.first_row(block)],
                               weight.scales_of(panel, chunk)};
-        Streams<1>{reinterpret_cast<const uint8_t*>(sums.scales), 0}.prefetch<kUnitBytes>(
-            kUnitBytes);
+        prefetch<kUnitBytes>(sums.scales + kPanel);
         multiply_chunk(sums, blocks.data(block) + chunk * height * kChunk, height, lines,
                        weight.chunk_size(chunk) / 4);
       }

@@ -14,7 +14,7 @@ void rotary_embedding(const Tensor& out, const Tensor& x, const Tensor& position
 void silu_and_mul(const Tensor& out, const Tensor& x);
 void sigmoid_and_mul(const Tensor& out, const Tensor& x, const Tensor& gate);
 
-// The most bytes that pack_weight can write. It returns how many it did.
+// The most bytes that pack_weight can write. It returns how many it did, for the tests.
 int64_t packed_capacity(const Tensor& weight);
 int64_t pack_weight(const Tensor& packed, const Tensor& weight);
 void unpack_rows(const Tensor& out, const Tensor& packed, const Tensor& ids);

@@ -17,8 +17,7 @@ void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const Tens
     const RowBlocks<Input> blocks(rows, weight.inputs, scratch);
     parallel_rows(rows, weight.inputs, [&](int64_t row) {
       std::vector<float> spare;
-      blocks.set_row(row, inputs.read(row, spare),
-                     [](float value) { return narrow<Input>(value); });
+      blocks.set_row(row, inputs.read(row, spare));
     });
     results.fill(blocks, [&](Grid result, Grid work, int64_t block, int64_t panel) {
       Lines lines = weight.panel<Lines>(panel);

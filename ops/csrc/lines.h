@@ -119,6 +119,11 @@ struct Streams {
   }
 };
 
+template <int Bytes>
+ALWAYS_INLINE inline void prefetch(const void* start) {
+  Streams<1>{static_cast<const uint8_t*>(start), 0}.prefetch<Bytes>(0);
+}
+
 // Room for a stream. The odd size keeps neighbouring streams out of each other's cache sets.
 constexpr int64_t stream_stride(int64_t bytes) { return round_up(bytes, 4096) + 21 * 64; }
 

@@ -32,7 +32,7 @@ class CompactLines {
         streams_(streams),
         whole_bits_(notes + 8),
         spill_(notes + notes_bytes(lines)) {
-    Streams<1>{spill_, 0}.prefetch<1024>(0);  // as a rule, this reaches the next panel's notes too
+    prefetch<1024>(spill_);  // as a rule, this reaches the next panel's notes too
   }
 
   auto upcoming() const { return streams_; }

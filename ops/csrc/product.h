@@ -185,10 +185,15 @@ void multiply(Grid result, Grid work, const typename Lines::Math::Input* x, int 
                    lines, std::min(count - done, kChunkLines));
 }
 
-// Puts one row of x where `multiply` reads it, converted, and padded with zeros to `padded`.
 template <class Input>
+struct Narrow {
+  Input operator()(float value) const { return narrow<Input>(value); }
+};
+
+// Puts one row of x where `multiply` reads it, converted, and padded with zeros to `padded`.
+template <class Input, class Convert = Narrow<Input>>
 void arrange_row(Input* x, int rows, int row, const float* source, int64_t width, int64_t padded,
-                 const auto& convert) {
+                 const Convert& convert = {}) {
   for (int64_t start = 0; start < padded; start += kChunk) {
     Input* target = x + start * rows + row * kChunk;
     const int64_t known = std::clamp<int64_t>(width - start, 0, kChunk);

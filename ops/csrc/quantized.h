@@ -49,7 +49,7 @@ struct Int4Lines {
   auto upcoming() const { return streams; }
   ALWAYS_INLINE void each(int count, const auto& use) {
     for (; count > 0; count -= 16, groups += kUnitBytes) {
-      Streams<1>{groups, 0}.prefetch<kUnitBytes>();
+      prefetch<kUnitBytes>(groups + 8 * kUnitBytes);
       for (int shift = 0; shift < 32; shift += 16, streams.next += kUnitBytes) {
         streams.prefetch<kUnitBytes>();
         take_group(shift, use);

@@ -6,7 +6,7 @@
 #include "tensor.h"
 #include "threads.h"
 
-constexpr int kMostBlockRows = 192;  // a block stays in cache while the weights stream past
+constexpr int kMostBlockRows = 192;
 
 // Splits `rows` into even blocks, each laid out as `multiply` wants.
 template <class Input>
@@ -24,7 +24,8 @@ class RowBlocks {
   int height(int64_t block) const { return std::min(height_, rows_ - first_row(block)); }
   Input* data(int64_t block) const { return data_ + first_row(block) * row_size_; }
 
-  void set_row(int64_t row, const float* source, const auto& convert) const {
+  template <class Convert = Narrow<Input>>
+  void set_row(int64_t row, const float* source, const Convert& convert = {}) const {
     const int64_t block = row / height_;
     arrange_row(data(block), height(block), row % height_, source, width_, round_up(width_, 8),
                 convert);

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from corelm.configs.errors import RequestError
+from corelm.configs.machine import MIB
 
-MIB = 1 << 20
 LEAST_BYTES = 64 * MIB  # part of the engine's scratch
 MOST_BYTES = 4096 * MIB
 ARRIVALS_SHARE = 0.75  # the rest is kept for replies that are under way

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from corelm.configs.errors import RequestError
 
 ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
+UNION_BRANCHES = ("str", "int", "NamedTool")  # pydantic puts these in the path of a field
 ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
@@ -74,9 +75,7 @@ def _explain(problems: Sequence[Any]) -> RequestError:
     if problem["type"] == "json_invalid":
         return RequestError(f"the body is not valid JSON: {problem['ctx']['error']}")
     path = [str(part) for part in problem["loc"] if "[" not in str(part)]
-    path = [
-        part for part in path if part not in ("str", "int", "NamedTool")
-    ]  # pydantic's names of branches
+    path = [part for part in path if part not in UNION_BRANCHES]
     message = problem["msg"].removeprefix("Value error, ")
     if path:
         return RequestError(f"{'.'.join(path)}: {message}", path[0])

@@ -105,12 +105,8 @@ class Reply(Response):
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         await write(self.opening())
         await write(self.closing(await self._generate(lambda event: write(self.frames(event)))))
-        await send(
-            {
-                "type": "http.response.body",
-                "body": b"" if self.names_events else b"data: [DONE]\n\n",
-            }
-        )
+        end = b"" if self.names_events else b"data: [DONE]\n\n"
+        await send({"type": "http.response.body", "body": end})
 
     def _encode(self, frame: Json) -> str:
         name = f"event: {frame['type']}\n" if self.names_events else ""

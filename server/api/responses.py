@@ -138,6 +138,7 @@ class ResponseReply(Reply):
             "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
+        cut_off = {"reason": "max_output_tokens"} if self.status == "incomplete" else None
         echoed = {"instructions", "max_output_tokens", "metadata", "text", "tool_choice", "tools"}
         return asked.model_dump(include=echoed) | {
             "id": f"resp_{self.request_id}",
@@ -146,9 +147,7 @@ class ResponseReply(Reply):
             "model": self.service.model_names[0],
             "status": self.status,
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if self.status == "incomplete"
-            else None,
+            "incomplete_details": cut_off,
             "output": self.items,
             "parallel_tool_calls": self.chat.parallel_tool_calls,
             "temperature": params.temperature,

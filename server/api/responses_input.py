@@ -67,16 +67,14 @@ class ResponsesBody(Body, extra="allow"):
 
     def as_chat(self) -> ChatBody:
         shared = {k: v for k, v in (self.model_extra or {}).items() if k in SHARED_FIELDS}
-        wanted = self.text.format
+        wanted, choice = self.text.format, self.tool_choice
         return ChatBody.model_validate(
             shared
             | {
                 "messages": self._messages(),
                 "max_tokens": self.max_output_tokens,
                 "tools": [*map(_nested, self.tools)],
-                "tool_choice": self.tool_choice
-                if isinstance(self.tool_choice, str)
-                else _nested(self.tool_choice),
+                "tool_choice": choice if isinstance(choice, str) else _nested(choice),
                 "response_format": {"type": wanted.get("type"), "json_schema": wanted},
                 "reasoning_effort": self.reasoning.effort,
             }

@@ -13,6 +13,7 @@ from corelm.server.api.app import create_app
 from corelm.server.api.connection import Connection
 from corelm.server.api.listener import listen
 from corelm.server.api.service import Service
+from corelm.server.engine.worker import ENGINE_FAILED
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         worker, admission = self.service.worker, self.service.admission
         if worker.has_failed:
-            admission.closed_because = "the engine has failed: see the server's log"
+            admission.closed_because = ENGINE_FAILED
         if not admission.closed_because:
             return await super().on_tick(counter)
         grace = self.service.settings.shutdown_timeout

@@ -11,6 +11,7 @@ from corelm.server.api.service import Service
 from corelm.server.api.wire import Body, Json
 
 MAX_TOOLS = 512
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Conversation(Body):
@@ -19,9 +20,7 @@ class Conversation(Body):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     # Kept as sent, because templates print them.
     tools: list[Json] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -34,11 +33,8 @@ class Conversation(Body):
             function = tool.get("function")
             if tool.get("type", "function") != "function":
                 raise ValueError(f"tools of type {tool['type']} are not implemented: use function")
-            if not (
-                isinstance(function, dict)
-                and function.get("name")
-                and isinstance(function["name"], str)
-            ):
+            name = function.get("name") if isinstance(function, dict) else None
+            if not (function and name and isinstance(name, str)):
                 raise ValueError("each tool needs a function with a name")
             if not isinstance(function.get("parameters") or {}, dict):
                 raise ValueError("a function's parameters are a JSON schema")

@@ -64,14 +64,11 @@ class Chat:
         answer, tokens, first_token, ending, was_thinking = "", 0, 0.0, "", False
         try:
             for chunk in self._chunks([*self.messages, question]):
-                first_token, tokens = (
-                    first_token or time.monotonic(),
-                    chunk["usage"]["completion_tokens"],
-                )
+                first_token = first_token or time.monotonic()
+                tokens = chunk["usage"]["completion_tokens"]
                 for choice in chunk["choices"]:
-                    reasoning, content = (
-                        choice["delta"].get(k, "") for k in ("reasoning", "content")
-                    )
+                    delta = choice["delta"]
+                    reasoning, content = delta.get("reasoning", ""), delta.get("content", "")
                     if reasoning and self.flags.show_reasoning:
                         _aside(_printable(reasoning))
                     elif reasoning and sys.stderr.isatty():
@@ -126,9 +123,5 @@ def _printable(text: str) -> str:
 
 
 def _aside(text: str) -> None:
-    print(
-        f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text,
-        end="",
-        file=sys.stderr,
-        flush=True,
-    )
+    dimmed = f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text
+    print(dimmed, end="", file=sys.stderr, flush=True)

@@ -80,7 +80,7 @@ def serve_parser() -> Parser:
     add(
         "--tool-call-parser",
         metavar="NAME",
-        help="hermes, llama3_json or qwen3_xml; default: by the template",
+        help="hermes, llama3_json, qwen3_xml or qwen3_coder; default: by the template",
     )
     return parser
 

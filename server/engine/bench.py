@@ -29,9 +29,7 @@ class Bench:
         self.progress = tqdm(total=0, desc="Measuring", unit=" tokens", leave=False, disable=None)
 
     def run(self, context: int, clients: int) -> list[tuple[str, str]]:
-        capacity = (
-            self.engine.scheduler.pool.size * BLOCK_SIZE - 2 * REPLY
-        )  # leaves room for a stream
+        capacity = self.engine.scheduler.pool.size * BLOCK_SIZE - 2 * REPLY  # beside a stream
         longest = min(self.engine.intake.max_len - REPLY, capacity)
         context, prefill = min(context, longest), min(PREFILL_PROMPT, longest)
         prompts = 2 * SHORT_PROMPT + prefill + context + clients * CLIENT_PROMPT
@@ -41,18 +39,15 @@ class Bench:
             _, structured = self._seconds([self._request(SHORT_PROMPT, REPLY, ENDLESS_JSON)])
             first_token, _ = self._seconds([self._request(prefill, 1)])
             long_read, wait, deep = self._long_prompt(context)
-            batch = sum(
-                self._seconds([self._request(CLIENT_PROMPT, REPLY) for _ in range(clients)])
-            )
+            requests = [self._request(CLIENT_PROMPT, REPLY) for _ in range(clients)]
+            batch_speed = clients * REPLY / sum(self._seconds(requests))
         speeds = {
             "Decode, one stream": (REPLY - 1) / decode,
             "Decode under a JSON schema": (REPLY - 1) / structured,
             f"Prefill of {prefill} tokens": prefill / first_token,
             f"Prefill of {context} tokens, beside a stream": context / long_read,
             f"Decode after {context} tokens": (REPLY - 1) / deep,
-            f"{clients} clients, {CLIENT_PROMPT} tokens in and {REPLY} out": clients
-            * REPLY
-            / batch,
+            f"{clients} clients, {CLIENT_PROMPT} tokens in and {REPLY} out": batch_speed,
         }
         rows = [(name, f"{speed:7.1f} tokens/s") for name, speed in speeds.items()]
         return [*rows, ("Longest wait of a stream during the long prefill", f"{wait:7.2f} s")]

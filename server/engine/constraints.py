@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from corelm.configs.errors import RequestError
-from corelm.model.bitmask import Bitmask, bitmask
+from corelm.model.bitmask import Bitmask, all_but
 from corelm.server.engine.grammar import next_mask
 from corelm.server.engine.request import Request
 
@@ -58,17 +58,13 @@ class Constraints:
             for *lead, last in request.bad_sequences
             if not lead or output[-len(lead) :] == lead
         ]:
-            masks.append(self._all_but(banned))
+            masks.append(all_but(banned, self._vocab_size))
         mask: Bitmask | None = np.bitwise_and.reduce(masks) if masks else None
         if len(output) < request.params.min_tokens:
-            going_on = self._all_but({*self._eos_token_ids, *request.stop_token_ids})
+            going_on = all_but({*self._eos_token_ids, *request.stop_token_ids}, self._vocab_size)
             going_on = going_on if mask is None else going_on & mask
             mask = going_on if going_on.any() else mask  # a grammar may have nothing more to say
         return mask
-
-    def _all_but(self, token_ids: Collection[int]) -> Bitmask:
-        padding = range(self._vocab_size, -(-self._vocab_size // 32) * 32)
-        return ~bitmask([*token_ids, *padding], self._vocab_size)
 
     def _advance(self, start: LLMatcher, token_ids: list[int], draft: list[int]) -> list[Bitmask]:
         self._matcher = self._matcher or start.deep_copy()

@@ -57,19 +57,11 @@ class Engine:
         return not self._unfinished
 
     def add(self, request: Request) -> None:
-        intake, seed = self.intake, request.params.seed
+        given = request.params.seed
         sequences = self._unfinished[request] = {}
         for choice in range(request.choices):
-            sequences[choice] = Sequence(
-                request,
-                choice,
-                self._seeds.getrandbits(64) if seed is None else seed,
-                intake.max_len,
-                intake.vocab_size,
-                intake.eos_token_ids,
-                intake.tokenizer.backend,
-                self._speculation,
-            )
+            seed = self._seeds.getrandbits(64) if given is None else given
+            sequences[choice] = Sequence(request, choice, seed, self.intake, self._speculation)
             self.scheduler.add(sequences[choice])
 
     def abort(self, request: Request) -> None:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from corelm.configs.errors import RequestError, first_line
 from corelm.configs.sampling import StructuredOutputsParams
-from corelm.model.bitmask import Bitmask
+from corelm.model.bitmask import Bitmask, words
 
 MAX_GRAMMAR_BYTES = 1 << 20
 ANY_TEXT = "/(?s:.*)/"
@@ -49,22 +49,24 @@ class Grammar:
     def json_schema(self, schema: str | dict[str, Any]) -> str:
         try:
             parsed = json.loads(schema) if isinstance(schema, str) else schema
-            return self._add({"json_schema": parsed | {"x-guidance": JSON_STYLE}})
+            styled = parsed | {"x-guidance": JSON_STYLE}
         except (ValueError, TypeError, RecursionError) as error:
             raise RequestError(f"{self.param}: a schema is a JSON object", self.param) from error
+        return self._add({"json_schema": styled})
 
     def structured(self, rule: StructuredOutputsParams) -> str:
         if rule.json is not None or rule.json_object:
             return self.json_schema({"type": "object"} if rule.json is None else rule.json)
         try:
             if rule.regex is not None:
-                return self._add(json.loads(grammar_from("regex", rule.regex))["grammars"][0])
-            if rule.choice is not None:
-                choices = " | ".join(map(literal, rule.choice))
-                return self._add({"lark_grammar": f"start: {choices}"})
-            return self._add({"lark_grammar": grammar_from("grammar", rule.grammar or "")})
+                part = json.loads(grammar_from("regex", rule.regex))["grammars"][0]
+            elif rule.choice is not None:
+                part = {"lark_grammar": f"start: {' | '.join(map(literal, rule.choice))}"}
+            else:
+                part = {"lark_grammar": grammar_from("grammar", rule.grammar or "")}
         except ValueError as error:
             raise RequestError(f"{self.param}: {first_line(error)}", self.param) from error
+        return self._add(part)
 
     def serialize(self) -> str:
         lark = "\n".join([f"start: {self.start}", *self.rules])
@@ -118,4 +120,4 @@ def next_mask(matcher: LLMatcher, vocab_size: int, param: str | None = None) -> 
     if matcher.is_error():
         problem = " ".join(matcher.get_error().split())[:300]
         raise RequestError(f"{param or 'the grammar'} cannot be enforced: {problem}", param)
-    return mask[: -(-vocab_size // 32)]
+    return mask[: words(vocab_size)]

@@ -57,30 +57,23 @@ class Metrics:
         def make(kind: Any, name: str, about: str, labels: dict[str, Any], **options: Any) -> Any:
             return kind(f"vllm:{name}", about, list(labels), registry=self.registry, **options)
 
-        self._series = {
-            name: make(Counter, name, about, labels).labels(**labels)
-            for name, about in COUNTERS.items()
-        }
+        def series(kind: Any, name: str, about: str, **options: Any) -> Any:
+            return make(kind, name, about, labels, **options).labels(**labels)
+
+        self._series = {name: series(Counter, name, about) for name, about in COUNTERS.items()}
         for name, about in HISTOGRAMS.items():
             buckets = SECONDS if name.endswith("seconds") else TOKENS
-            self._series[name] = make(Histogram, name, about, labels, buckets=buckets).labels(
-                **labels
-            )
-        finishes = make(
-            Counter, "request_success", "Sequences ended.", labels | {"finished_reason": ""}
-        )
+            self._series[name] = series(Histogram, name, about, buckets=buckets)
+        with_reason = labels | {"finished_reason": ""}
+        finishes = make(Counter, "request_success", "Sequences ended.", with_reason)
         for reason in ("stop", "length", "abort", "error"):
             self._series[reason] = finishes.labels(**labels, finished_reason=reason)
         for name, about, read in (
             ("num_requests_running", "Sequences running.", lambda: len(scheduler.running)),
             ("num_requests_waiting", "Sequences waiting.", lambda: len(scheduler.waiting)),
-            (
-                "kv_cache_usage_perc",
-                "Blocks in use, from 0 to 1.",
-                lambda: 1 - pool.free / pool.size,
-            ),
+            ("kv_cache_usage_perc", "Blocks in use, 0 to 1.", lambda: 1 - pool.free / pool.size),
         ):
-            make(Gauge, name, about, labels).labels(**labels).set_function(read)
+            series(Gauge, name, about).set_function(read)
         cache = {
             "engine": "0",
             "block_size": BLOCK_SIZE,

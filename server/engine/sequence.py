@@ -1,9 +1,5 @@
 """One choice of a request: its tokens, its stop rules, and the events that it gives."""
 
-from collections.abc import Collection
-
-from tokenizers import Tokenizer
-
 from corelm.configs.errors import RequestError
 from corelm.configs.speculation import Speculation
 from corelm.model.batch import Chunk
@@ -13,6 +9,7 @@ from corelm.model.scores import Scores
 from corelm.server.engine.constraints import Constraints
 from corelm.server.engine.detokenizer import Detokenizer
 from corelm.server.engine.drafter import Drafter
+from corelm.server.engine.intake import Intake
 from corelm.server.engine.metrics import Timeline
 from corelm.server.engine.request import Event, Request
 from corelm.server.engine.scheduler import Schedulable
@@ -26,13 +23,10 @@ class Sequence(Schedulable):
         request: Request,
         choice: int,
         seed: int,
-        max_len: int,
-        vocab_size: int,
-        eos_token_ids: Collection[int],
-        tokenizer: Tokenizer,
+        intake: Intake,
         speculation: Speculation | None,
     ) -> None:
-        params = request.params
+        params, max_len, eos_token_ids = request.params, intake.max_len, intake.eos_token_ids
         prompt = request.prompts[choice // params.n]
         # Scores of prompt tokens come only from computing them.
         super().__init__(list(prompt), params.prompt_logprobs is None, request.cache_salt)
@@ -44,8 +38,8 @@ class Sequence(Schedulable):
         # A finished grammar allows nothing else, so it ends the sequence even under ignore_eos.
         self.eos_token_ids = () if params.ignore_eos and not request.grammar else eos_token_ids
         self.sampler = Sampler(params, prompt, seed, choice % params.n)
-        self.constraints = Constraints(request, vocab_size, eos_token_ids)
-        self.detokenizer = Detokenizer(tokenizer, prompt, params)
+        self.constraints = Constraints(request, intake.vocab_size, eos_token_ids)
+        self.detokenizer = Detokenizer(intake.tokenizer.backend, prompt, params)
         self.drafter = Drafter(speculation) if speculation else None
         self.timeline = Timeline(request.arrival)
         self.prompt_scores: list[Scores] = []

@@ -16,6 +16,8 @@ from corelm.server.engine.request import Event, Request
 
 logger = logging.getLogger(__name__)
 
+ENGINE_FAILED = "the engine has failed: see the server's log"
+
 
 class EngineWorker:
     """Loading and all torch work happen on the one thread, so there is one OpenMP team."""
@@ -28,9 +30,7 @@ class EngineWorker:
         self._outboxes: dict[Request, asyncio.Queue[Event]] = {}  # touched only by the loop
         self._loop: asyncio.AbstractEventLoop
         loaded: Future[Engine] = Future()
-        self._thread = threading.Thread(
-            target=self._run, args=(settings, loaded), name="engine", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, args=[loaded], name="engine", daemon=True)
         self._thread.start()
         self.engine = loaded.result()
 
@@ -64,15 +64,15 @@ class EngineWorker:
         self._inbox.put(None)
         self._thread.join()
 
-    def _run(self, settings: EngineConfig, loaded: Future[Engine]) -> None:
+    def _run(self, loaded: Future[Engine]) -> None:
         try:
-            engine = Engine(settings)
+            engine = Engine(self.settings)
         except BaseException as error:
             loaded.set_exception(error)
             return
         loaded.set_result(engine)
         try:
-            governor = None if settings.threads else Governor(engine.threads)
+            governor = None if self.settings.threads else Governor(engine.threads)
             while self._read_inbox(engine):
                 if governor:
                     governor.adjust()
@@ -81,7 +81,7 @@ class EngineWorker:
         except BaseException:
             logger.exception("The engine has failed.")
             self.has_failed = True
-            self._post(partial(self.end_all, "the engine has failed: see the server's log", 500))
+            self._post(partial(self.end_all, ENGINE_FAILED, 500))
 
     def _read_inbox(self, engine: Engine) -> bool:
         """Sleeps while there is nothing to do. False means stop."""

@@ -6,11 +6,11 @@ import torch
 from benchmarks.accuracy import mean_errors
 from corelm import LLM, SamplingParams
 from tests.checkpoints import (
+    assert_beats_bfloat16,
     assert_matches_transformers,
     eager,
     edit_json,
     edit_weights,
-    logprob_errors,
     random_tokens,
     write_tiny,
 )
@@ -29,6 +29,7 @@ VARIANTS = {
     "qwen2 tied, 3 to 1": ("qwen2", {"tie_word_embeddings": True, "num_attention_heads": 6}),
     "llama, no groups": ("llama", {"num_key_value_heads": None}),
     "llama biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 6}),
+    "rope_theta": ("qwen3", rope("default")),
     "linear": ("llama", rope("linear", factor=4.0)),
     "yarn": ("qwen3", rope("yarn", factor=8.0, **SHORT)),
     "yarn tuned": (
@@ -48,15 +49,11 @@ VARIANTS = {
 def test_option_matches_transformers(tmp_path, variant):
     model_type, options = VARIANTS[variant]
     write_tiny(tmp_path, model_type, **options)
-    assert_matches_transformers(tmp_path)
-    ours, theirs = logprob_errors(eager(tmp_path), tmp_path)
-    assert ours.mean() <= theirs.mean()
+    assert_beats_bfloat16(tmp_path)
 
 
 def test_every_level_matches_transformers(tiny, isa):
-    assert_matches_transformers(tiny, isa=isa)
-    ours, theirs = logprob_errors(eager(tiny, isa=isa), tiny)
-    assert ours.mean() <= theirs.mean()
+    assert_beats_bfloat16(tiny, isa=isa)
 
 
 def test_native_forms_alone_match_transformers(tiny):
@@ -72,16 +69,15 @@ def test_qwen3s_outliers(tiny_copy):
             weights[f"model.layers.{layer}.self_attn.q_norm.weight"][[3, 11]] /= 96
 
     edit_weights(tiny_copy, plant)
-    assert_matches_transformers(tiny_copy)
-    ours, theirs = logprob_errors(eager(tiny_copy), tiny_copy)
-    assert ours.mean() <= theirs.mean()
+    assert_beats_bfloat16(tiny_copy)
 
 
-def test_both_spellings_of_config_give_the_same_bits(tmp_path):
-    write_tiny(tmp_path, **rope("yarn", factor=8.0, **SHORT))
+@pytest.mark.parametrize("scaling", [None, {"factor": 8.0, **SHORT}], ids=["default", "yarn"])
+def test_both_spellings_of_config_give_the_same_bits(tmp_path, scaling):
+    write_tiny(tmp_path, **rope("yarn" if scaling else "default", **scaling or {}))
     params = SamplingParams(temperature=0, max_tokens=3, logprobs=3)
     expected = eager(tmp_path).generate(random_tokens(200), params)
-    old = {"rope_theta": 5000, "rope_scaling": {"type": "yarn", "factor": 8.0, **SHORT}}
+    old = {"rope_theta": 5000, "rope_scaling": scaling and {"type": "yarn", **scaling}}
     edit_json(tmp_path / "config.json", ["rope_parameters", "dtype"], torch_dtype="bfloat16", **old)
     assert eager(tmp_path).generate(random_tokens(200), params) == expected
     edit_json(tmp_path / "config.json", ["torch_dtype", "layer_types", "architectures"])

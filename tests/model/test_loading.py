@@ -1,15 +1,12 @@
 import math
-import mmap
-from pathlib import Path
 
 import pytest
 import torch
 
 from corelm import RequestError, SamplingParams, StartError
 from corelm.configs.engine import EngineConfig
-from corelm.model.compare import named_ops
-from corelm.model.kv_cache import MIB, Footprint, plan_cache
 from corelm.model.plan import plan_model
+from corelm.server.cli import main
 from tests.checkpoints import (
     assert_matches_transformers,
     eager,
@@ -18,7 +15,6 @@ from tests.checkpoints import (
     write_tiny,
 )
 
-QWEN3 = Footprint(weights=1_192_099_840, block=32 * 114688, state=0)
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -120,59 +116,17 @@ def test_gguf_is_refused_by_name(tmp_path):
             eager(model)
 
 
-def plan(free_mib, sizes=QWEN3, **settings):
-    return plan_cache(EngineConfig(model="", **settings), 40960, sizes, free_mib * MIB)
+def test_no_pickle_is_read(tiny_copy):
+    (tiny_copy / "model.safetensors").rename(tiny_copy / "pytorch_model.bin")
+    assert "only safetensors are read" in refusal(tiny_copy)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_text"])
-@pytest.mark.parametrize("dtype", ["auto", "int8"])
-def test_the_cache_and_the_states_keep_to_their_budget(tmp_path, model_type, dtype):
-    llm = eager(write_tiny(tmp_path, model_type), kv_cache_memory_bytes=MIB, kv_cache_dtype=dtype)
-    ops = [op for _, op in named_ops(llm._engine.runner.decoder) if op.has_memory]
-    held = [
-        getattr(op, name, torch.empty(0)) for op in ops for name in ("cache", "scales", "states")
-    ]
-    assert 0.97 * MIB < sum(tensor.nbytes for tensor in held) <= MIB
-
-
-def test_states_leave_room_for_the_context_that_was_asked_for():
-    sizes = QWEN3._replace(state=20 * MIB)
-    assert plan(3000, sizes).slots > plan(3000, sizes, max_model_len=12000).slots == 2
-    assert plan(3000, sizes, max_model_len=12000).spare_bytes >= 0
-
-
-def test_defaults_fit_a_4_gb_machine(caplog):
-    cache = plan(3000)
-    assert 4096 < cache.max_len == cache.blocks * 32 < 8192
-    assert f"cut from 40960 to {cache.max_len}" in caplog.text
-
-
-def test_a_length_that_cannot_fit_names_one_that_can():
-    with pytest.raises(StartError, match=r"use \d+ or less") as caught:
-        plan(3000, max_model_len=40960)
-    fits = int(str(caught.value).split("use ")[1].split()[0])
-    assert plan(3000, max_model_len=fits).max_len == fits
-
-
-@pytest.mark.parametrize(
-    ("free_mib", "settings", "named"),
-    [
-        (1000, {}, "allow 745 MiB more"),
-        (30000, {"max_model_len": 50000}, "40960"),
-        (3000, {"kv_cache_memory_bytes": 4 << 30}, "--kv-cache-memory-bytes"),
-        (3000, {"kv_cache_memory_bytes": 4}, "one block"),
-    ],
-)
-def test_what_cannot_fit_is_refused(free_mib, settings, named):
-    with pytest.raises(StartError, match=named):
-        plan(free_mib, **settings)
-
-
-def test_the_cache_takes_memory_only_when_used(tiny):
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-    before = resident()
-    llm = eager(tiny, kv_cache_memory_bytes=512 * MIB)
-    llm.generate("Hi")
-    assert resident() - before < 64 * MIB
+def test_a_models_code_never_runs(tiny_copy, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    (tiny_copy / "own.py").write_text(f"open({str(tiny_copy / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_json(tiny_copy / "config.json", auto_map=classes)
+    edit_json(tiny_copy / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    with pytest.raises(SystemExit) as ended:
+        main(["check", str(tiny_copy), "--enforce-eager", "--trust-remote-code"])
+    assert not ended.value.code and not (tiny_copy / "ran").exists()

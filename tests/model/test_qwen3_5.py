@@ -10,6 +10,7 @@ from corelm.model.compare import named_ops
 from corelm.ops.recurrent import Recurrence
 from corelm.server.commands import check
 from tests.checkpoints import (
+    assert_beats_bfloat16,
     assert_matches_transformers,
     byte_tokenizer,
     eager,
@@ -50,9 +51,7 @@ def essence(results):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_option_matches_transformers(tmp_path, variant):
     write_tiny(tmp_path, FAMILY, **VARIANTS[variant])
-    assert_matches_transformers(tmp_path)
-    ours, theirs = logprob_errors(eager(tmp_path), tmp_path)
-    assert ours.mean() <= theirs.mean()
+    assert_beats_bfloat16(tmp_path)
 
 
 def test_every_level_matches_transformers(hybrid, isa, caplog):

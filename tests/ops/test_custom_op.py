@@ -6,11 +6,12 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormG
 
 from corelm import StartError
 from corelm.configs.ops import OpConfig
-from corelm.ops import CustomOp, GemmaRMSNorm, RMSNormGated, RotaryEmbedding, isa
+from corelm.ops import CustomOp, GemmaRMSNorm, RMSNormGated, RotaryEmbedding
 
 CONFIG = OpConfig("portable")
-ALWAYS = {"linear", "paged_attention", "vocab_head"}
-SMALL = {"rms_norm", "rotary_embedding", "silu_and_mul"}
+ALWAYS = {"linear", "paged_attention", "vocab_head", "causal_conv1d", "gated_delta_rule"}
+SMALL = {"rms_norm", "gemma_rms_norm", "rms_norm_gated", "rotary_embedding"}
+SMALL |= {"silu_and_mul", "sigmoid_and_mul"}
 
 
 @pytest.mark.parametrize(
@@ -74,25 +75,3 @@ def test_interleaved_partial_rotary_equals_gptjs():
     rotary = RotaryEmbedding(CONFIG, 20, frequencies.tolist(), 6, is_neox_style=False)
     actual, _ = rotary.forward_native(torch.arange(6), x, x)
     torch.testing.assert_close(actual, torch.cat([turned, x[..., 8:]], dim=-1))
-
-
-@pytest.mark.parametrize(
-    ("features", "expected"),
-    [
-        ((), "portable"),
-        (("avx2",), "portable"),
-        (("avx2", "fma3"), "avx2"),
-        (("avx2", *isa.AVX512), "avx512"),
-        (("avx2", *isa.LEVELS["avx512_bf16"]), "avx512_vnni"),
-        (("avx2", *isa.LEVELS["avx512_bf16"], "sse4a"), "avx512_bf16"),
-    ],
-)
-def test_choice_of_level(monkeypatch, features, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
-    assert isa.choose_level("auto") == expected
-
-
-def test_a_level_that_the_cpu_lacks_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
-    with pytest.raises(StartError, match="cannot run --isa avx2: use auto, portable"):
-        isa.choose_level("avx2")

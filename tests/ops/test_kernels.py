@@ -24,7 +24,8 @@ WITH_KERNEL = [name for name, op in CustomOp.registry.items() if op.has_kernel()
 
 
 def tensors(args):
-    return [arg for arg in args if isinstance(arg, torch.Tensor)]
+    """With all that lies round a view, such as k and v beside q."""
+    return [arg if arg._base is None else arg._base for arg in args if torch.is_tensor(arg)]
 
 
 def results(output):

@@ -76,7 +76,7 @@ def test_chat_keeps_a_conversation_and_its_text_stays_text(
     output = capsys.readouterr()
     assert output.out.count("Yes\ufffd[2J.\n") == output.err.count("Hm.\n") == 3
     assert "tokens/s" in output.err
-    prompts = [thinker.worker.engine.intake.tokenizer.decode(r.prompts[0]) for r in requests]
+    prompts = [thinker.prompt_text(r) for r in requests]
     assert [prompt.count("[user]") for prompt in prompts] == [1, 2, 1]
 
 

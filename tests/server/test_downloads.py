@@ -56,16 +56,20 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(tiny):
+def hub(tiny_copy):
+    for name in ("own.py", "pytorch_model.bin"):
+        (tiny_copy / name).write_text("unwanted")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder = tiny
+        server.folder = tiny_copy
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
 
 
 def last_line(*words, env, most_file_bytes=resource.RLIM_INFINITY):
-    command = ["prlimit", f"--fsize={most_file_bytes}", BIN / "serve", *words, "--port", "0"]
+    as_any_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (not os.geteuid())
+    command = [*as_any_user, "prlimit", f"--fsize={most_file_bytes}", BIN / "serve", *words]
+    command += ["--port", "0"]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     assert done.stderr.splitlines()[-1].startswith("error: "), done.stderr
@@ -86,8 +90,16 @@ def test_each_fault_then_a_sound_download(hub, tmp_path):
     assert "--download-dir" in last_line(*words, env=env, most_file_bytes=30000)
     with command_server(tmp_path / "log", "serve", *words, env=env) as client:
         client.complete(prompt="a")
+    fetched = {path.suffix for path in tmp_path.glob("hub/*/snapshots/*/*")}
+    assert fetched == {".json", ".jinja", ".safetensors"}
 
 
 def test_a_compile_cache_that_cannot_be_written(tiny, tmp_path):
     env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     assert "--enforce-eager" in last_line(tiny, env=env, most_file_bytes=1000)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "."])
+def test_a_file_or_folder_that_may_not_be_read(tiny_copy, name):
+    (tiny_copy / name).chmod(0)
+    assert f"may not read {tiny_copy / name}:" in last_line(tiny_copy, env=os.environ)

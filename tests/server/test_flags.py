@@ -153,5 +153,11 @@ def test_an_empty_key_does_not_open_the_server(monkeypatch):
         api_config(parse_flags(serve_parser(), []))
 
 
+def test_cors_and_root_path():
+    words = ["--allowed-origins", '["http://a.example"]', "--root-path", "/llm"]
+    config = api_config(parse_flags(serve_parser(), words))
+    assert (config.allowed_origins, config.root_path) == (["http://a.example"], "/llm")
+
+
 def test_presets_parse():
     assert PRESETS and all(settings("--config", preset).enforce_eager for preset in PRESETS)

@@ -14,22 +14,27 @@ import pytest
 from tests.servers import command_server, metric, wait_until
 
 COMPLETIONS = "/v1/completions"
-# Makes each step slow, and the engine fail on a prompt that starts with token 7.
+# Makes each step slow, and the engine fail on a prompt that starts with token 7. As in some
+# containers, threads may not be bound.
 SITE = """
-import time
+import os, time
 from corelm.model.runner import Runner
 def run(self, jobs, real=Runner.run):
     time.sleep(0.05)
     assert not any(job.chunk.start == 0 and job.chunk.token_ids[0] == 7 for job in jobs)
     real(self, jobs)
 Runner.run = run
+def refuse(*_):
+    raise PermissionError
+os.sched_setaffinity = refuse
 """
 
 
 @pytest.fixture
 def slow_server(tiny, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SITE)
-    flags, env = ["--enforce-eager", "--shutdown-timeout", 6], {"PYTHONPATH": str(tmp_path)}
+    flags = ["--enforce-eager", "--shutdown-timeout", 6, "--max-num-seqs", 2]
+    env = {"PYTHONPATH": str(tmp_path), "VLLM_CPU_OMP_THREADS_BIND": "0"}
     with command_server(tmp_path / "log", "serve", tiny, *flags, env=os.environ | env) as client:
         yield client
 
@@ -49,7 +54,12 @@ def test_sigterm_finishes_what_it_can_and_exits_with_0(slow_server):
 
 
 def test_a_dead_engine_ends_the_process(slow_server):
-    slow_server.refusal(COMPLETIONS, 500, prompt=[7])
+    long = {"prompt": "a", "ignore_eos": True, "max_tokens": 1000}
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(slow_server.chunks, COMPLETIONS, **long)
+        wait_until(lambda: metric(slow_server, "num_requests_running") == 1)
+        slow_server.refusal(COMPLETIONS, 500, prompt=[7], n=3)  # two of its choices still wait
+        assert running.result()[-1]["error"]["code"] == 500
     assert slow_server.get("/health").status_code == 503
     assert slow_server.process.wait(10) == 1
 

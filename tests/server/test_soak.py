@@ -6,10 +6,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.race import memory_mib
+from tests.checkpoints import TINY_BLOCK_BYTES
 from tests.servers import command_server, metric, open_request, wait_until
 
 CLIENTS = 12
-CACHE_BYTES = 24 * 16384  # 24 blocks, of which one request can need 8
+CACHE_BYTES = 24 * TINY_BLOCK_BYTES  # one request can need 8
 BAD = [
     {"prompt": [-1]},
     {"prompt": "a" * 999},

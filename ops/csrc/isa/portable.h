@@ -1,5 +1,5 @@
 // Any 64-bit CPU: 128-bit vectors, which the compiler maps to SSE2 or NEON.
-// Every header in this folder defines the same names; their contracts are given here.
+// Each level's header defines the same names; their contracts are given here.
 #pragma once
 #include <cstring>
 

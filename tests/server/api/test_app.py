@@ -90,10 +90,13 @@ def test_a_root_path_may_be_stripped_or_not(guarded):
         assert guarded.get(f"{prefix}/a/future/route").status_code == 401
 
 
-def test_cors_and_request_ids(guarded):
+def test_cors_and_request_ids(guarded, client):
     asking = {"origin": "http://app.example", "access-control-request-method": "POST"}
     allowed = guarded.options("/v1/completions", headers=asking).headers
     assert allowed["access-control-allow-origin"] == "http://app.example"
+    for server, origin in ((guarded, "http://other.example"), (client, "http://app.example")):
+        refused = server.options("/v1/completions", headers=asking | {"origin": origin})
+        assert "access-control-allow-origin" not in refused.headers
     headers = {"authorization": "Bearer other", "x-request-id": "abc"}
     response = guarded.post("/v1/completions", json={"prompt": "a"}, headers=headers)
     assert (response.json()["id"], response.headers["x-request-id"]) == ("cmpl-abc", "abc")

@@ -50,7 +50,7 @@ def test_logprobs_through_the_sdk(client):
 )
 def test_the_prompt(client, requests, body, expected):
     client.chat(max_tokens=1, **body)
-    assert client.worker.engine.intake.tokenizer.decode(requests[0].prompts[0]) == expected
+    assert client.prompt_text(requests[0]) == expected
 
 
 def test_qwen3s_template_and_defaults(tiny_qwen3, requests):

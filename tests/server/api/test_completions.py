@@ -104,6 +104,7 @@ def test_stops_and_characters(client, script, body, text, finish, stop_reason):
     )
     chunks = client.chunks(PATH, prompt="1, 2, 3,", **body)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == text
+    assert chunks[-1]["choices"][0]["finish_reason"] == finish
 
 
 def test_nulls_neutral_values_and_unknown_fields_pass(client):

@@ -13,6 +13,13 @@ def run(client, **body):
     return client.complete(**GREEDY | body)["choices"][0]
 
 
+@pytest.mark.parametrize(
+    "tiny_value", [{"temperature": 1e-4}, {"temperature": 1e-40}, {"temperature": 1, "top_p": 1e-9}]
+)
+def test_tiny_values_act_as_greedy(client, tiny_value):
+    assert run(client, **tiny_value) == run(client)
+
+
 def test_logit_bias(client):
     assert run(client, logit_bias={"40": 100})["token_ids"] == [40] * 8
     first = run(client, logprobs=2, return_tokens_as_token_ids=True)["logprobs"]["top_logprobs"][0]

@@ -3,20 +3,28 @@
 import json
 import resource
 import socket
-import time
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corelm.model.runner import Runner
 from corelm.server.api import body, connection
 from corelm.server.api.messages import MAX_MESSAGES
+from corelm.server.engine.tokenizer import Tokenizer
 from tests.checkpoints import edit_json
-from tests.servers import command_server, open_request, threaded_server, user, wait_until
+from tests.servers import (
+    command_server,
+    memory_growth_mib,
+    open_request,
+    threaded_server,
+    undisturbed,
+    user,
+    wait_until,
+)
 
 COMPLETIONS = "/v1/completions"
 TEXT = st.text('"\\[]{},a', max_size=6)
@@ -53,7 +61,8 @@ def test_a_body_too_deep_or_too_wide(client, extra, named):
 
 def test_a_giant_header(client):
     answer = b""
-    with socket.create_connection(("127.0.0.1", client.port)) as peer, suppress(ConnectionError):
+    peer = socket.create_connection(("127.0.0.1", client.port))
+    with undisturbed(client), peer, suppress(ConnectionError):
         peer.sendall(b"GET /health HTTP/1.1\r\nhost: x\r\nx: " + b"a" * (8 << 20) + b"\r\n\r\n")
         answer = peer.recv(12)
     assert answer in (b"", b"HTTP/1.1 400")
@@ -66,6 +75,30 @@ def test_too_many_messages_or_tokens(client):
         assert str(MAX_MESSAGES) in client.refusal(path, messages=many)["message"]
     assert client.refusal("/v1/responses", input=many)["param"] == "input"
     assert "in all" in client.refusal(COMPLETIONS, prompt=["a" * 500] * 2048)["message"]
+    assert "times n" in client.refusal(COMPLETIONS, prompt=["a"] * 17, n=128)["message"]
+    schema = {"enum": [str(number) for number in range(200_000)]}
+    refusal = client.refusal(COMPLETIONS, prompt="a", structured_outputs={"json": schema})
+    assert "at most 1048576 bytes" in refusal["message"]
+
+
+@pytest.mark.parametrize(
+    "path", [COMPLETIONS, "/v1/chat/completions", "/v1/responses", "/tokenize"]
+)
+def test_prompts_are_tokenized_off_the_event_loop(client, monkeypatch, path):
+    encode, began, health_answered = Tokenizer.encode, threading.Event(), threading.Event()
+
+    def stuck(*args):
+        began.set()
+        assert health_answered.wait(5)
+        return encode(*args)
+
+    monkeypatch.setattr(Tokenizer, "encode", stuck)
+    fields = {"/v1/chat/completions": {"messages": user("a")}, "/v1/responses": {"input": "a"}}
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(client.ok, path, **fields.get(path, {"prompt": "a"}))
+        assert began.wait(30) and client.get("/health").status_code == 200
+        health_answered.set()
+        reply.result()
 
 
 def test_a_long_prompt_keeps_its_end_when_truncated(client):
@@ -77,22 +110,20 @@ def test_a_long_prompt_keeps_its_end_when_truncated(client):
 def test_input_past_a_limit_leaves_memory_flat(tiny_copy, tmp_path):
     edit_json(tiny_copy / "config.json", max_position_embeddings=40960)
     with command_server(tmp_path / "log", "serve", tiny_copy, "--enforce-eager") as client:
-        status = Path(f"/proc/{client.process.pid}/status")
-        peaks_kib = [int(status.read_text().split("VmHWM:")[1].split()[0])]
-        for path, pairs in ((COMPLETIONS, 650_000), ("/tokenize", 2_000_000)):
-            client.refusal(path, prompt="1," * pairs)
-        with suppress(httpx.TransportError):
-            client.get("/health", headers={"x": "a" * (80 << 20)})
-        with suppress(httpx.TransportError):
-            client.post(COMPLETIONS, content=(b" " * (1 << 20) for _ in range(200)))
-        peaks_kib.append(int(status.read_text().split("VmHWM:")[1].split()[0]))
-    assert peaks_kib[1] - peaks_kib[0] < 64 << 10
 
+        def send_too_much():
+            for path, pairs in ((COMPLETIONS, 650_000), ("/tokenize", 2_000_000)):
+                client.refusal(path, prompt="1," * pairs)
+            for field in ({"n": 10**8}, {"stop": ["a"] * 100_000}, {"prompt": ["a"] * 100_000}):
+                client.refusal(COMPLETIONS, **{"prompt": "a"} | field)
+            with suppress(httpx.TransportError):
+                assert client.get("/health", headers={"x": "a" * (80 << 20)}).status_code == 400
+            with suppress(httpx.TransportError):
+                endless = (b" " * (1 << 20) for _ in range(200))
+                assert client.post(COMPLETIONS, content=endless).status_code == 413
 
-@pytest.fixture
-def slow_steps(monkeypatch):
-    run = Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *args: time.sleep(0.05) or run(*args))
+        assert memory_growth_mib(client.process.pid, send_too_much) < 64
+        client.complete(prompt="a")
 
 
 def test_a_full_queue(tiny, slow_steps):

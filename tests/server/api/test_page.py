@@ -2,13 +2,11 @@
 
 import os
 import shutil
-import time
 
 import pytest
 from selenium import webdriver
 from selenium.webdriver import Keys
 
-from corelm.model.runner import Runner
 from tests.servers import wait_until
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
@@ -59,17 +57,15 @@ def test_settings_history_and_errors(find, think, requests, thinker):
     say(find, "a")
     say(find, "b")
     assert "cut off" in find(".assistant .note").text
-    prompt = thinker.worker.engine.intake.tokenizer.decode(requests[1].prompts[0])
+    prompt = thinker.prompt_text(requests[1])
     assert prompt == "[user]a[assistant]Many[user]b[assistant]"
     find("#temperature").send_keys("9")
     say(find, "c")
     assert "temperature must be" in find(".error").text
 
 
-def test_stop(find, think, thinker, monkeypatch):
+def test_stop(find, think, thinker, slow_steps):
     think("a" * 900)
-    run = Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *args: time.sleep(0.05) or run(*args))
     find("#text").send_keys("Hi", Keys.ENTER)
     wait_until(lambda: find(".assistant .content").text)
     find("#stop").click()

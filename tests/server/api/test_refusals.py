@@ -8,10 +8,11 @@ import pytest
 from corelm.model.runner import Runner
 from corelm.server.api.body import MAX_BODY_BYTES
 from tests.checkpoints import edit_weights
-from tests.servers import open_request, threaded_server, user, wait_until
+from tests.servers import open_request, threaded_server, undisturbed, user, wait_until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 JSON = {"content-type": "application/json"}
+BOTH_SIZES = "maximum context length is 512 tokens, reply included, and the prompt has 619"
 
 
 @pytest.mark.parametrize(
@@ -41,14 +42,14 @@ JSON = {"content-type": "application/json"}
         ("use_beam_search", True),
         ("logit_bias", {"999999": 1}),
         ("stop_token_ids", [999999]),
+        ("bad_words", ["a"] * 257),
     ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_field_is_named(client, param, value):
-    with open_request(client, max_tokens=30) as alongside:
-        assert client.refusal(COMPLETIONS, **{"prompt": "a", param: value})["param"] == param
-        assert alongside.recv(12) == b"HTTP/1.1 200"
-    client.complete(prompt="a", max_tokens=1)
+    body = {"prompt": "a", param: value} | ({"min_tokens": 2} if param == "stop_token_ids" else {})
+    with undisturbed(client):
+        assert client.refusal(COMPLETIONS, **body)["param"] == param
 
 
 @pytest.mark.parametrize(
@@ -66,8 +67,9 @@ def test_a_bad_field_is_named(client, param, value):
         ({"top_logprobs": 2}, "logprobs"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"add_generation_prompt": True, "continue_final_message": True}, "not both"),
-        ({"messages": user("a" * 600), "stream": True}, "maximum context length is 512"),
-        ({"messages": user("a" * 600)}, "the prompt has 619"),
+        ({"messages": user("a" * 600), "stream": True}, BOTH_SIZES),
+        ({"messages": user("a" * 600)}, BOTH_SIZES),
+        ({"tools": [{"function": {"name": "f"}}] * 513}, "512"),
     ],
 )
 def test_bad_chat(client, body, named):
@@ -85,29 +87,35 @@ def test_unknown_model_and_route(client):
 )
 @pytest.mark.parametrize("headers", [JSON, {}])
 def test_a_body_that_is_no_json_object(client, content, headers):
-    response = client.post(COMPLETIONS, content=content, headers=headers)
+    with undisturbed(client):
+        response = client.post(COMPLETIONS, content=content, headers=headers)
     assert (response.status_code, response.json()["error"]["code"]) == (400, 400)
 
 
 def test_an_oversized_body(client):
     large = b" " * (MAX_BODY_BYTES + 1)
     for content in (large, iter([large])):
-        assert client.post(COMPLETIONS, content=content, headers=JSON).status_code == 413
+        with undisturbed(client):
+            assert client.post(COMPLETIONS, content=content, headers=JSON).status_code == 413
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_leaves_is_aborted_running_or_queued(tiny, monkeypatch, stream):
-    run = Runner.run
-    monkeypatch.setattr(Runner, "run", lambda *args: time.sleep(0.1) or run(*args))
-    with threaded_server(tiny, max_num_seqs=1) as client:
+    run, steps = Runner.run, []
+    monkeypatch.setattr(Runner, "run", lambda *args: steps.append(time.sleep(0.2)) or run(*args))
+    with threaded_server(tiny, {"api_key": ["key"]}, max_num_seqs=1) as client:
+        client.headers["authorization"] = "Bearer key"
         scheduler = client.worker.engine.scheduler
         with open_request(client, stream=stream):
             wait_until(lambda: scheduler.running)
             with open_request(client, stream=stream):
                 wait_until(lambda: scheduler.waiting)
-            wait_until(lambda: not scheduler.waiting, 5)
-            assert scheduler.running
-        wait_until(lambda: scheduler.pool.free == scheduler.pool.size, 5)
+            steps.clear()
+            wait_until(lambda: not scheduler.waiting)
+            assert scheduler.running and len(steps) <= 2
+        steps.clear()
+        wait_until(lambda: scheduler.pool.free == scheduler.pool.size)
+        assert len(steps) <= 2
 
 
 def test_nan_logits_fail_that_request_alone(tiny_copy):
@@ -115,13 +123,10 @@ def test_nan_logits_fail_that_request_alone(tiny_copy):
         tiny_copy, lambda weights: weights["model.embed_tokens.weight"][299].fill_(math.nan)
     )
     with threaded_server(tiny_copy, max_num_seqs=2) as client:
-        expected = client.complete(prompt=[1, 2, 3], temperature=0, max_tokens=4)["choices"]
-        with open_request(client, prompt=[1, 2], allowed_token_ids=[1]) as alongside:
-            wait_until(lambda: client.worker.engine.scheduler.running)
+        with undisturbed(client):
             assert "not finite" in client.refusal(COMPLETIONS, 500, prompt=[299] * 20)["message"]
-            assert alongside.recv(12) == b"HTTP/1.1 200"
-        assert client.chunks(COMPLETIONS, prompt=[299])[-1]["error"]["code"] == 500
-        assert client.complete(prompt=[1, 2, 3], temperature=0, max_tokens=4)["choices"] == expected
+        with undisturbed(client):
+            assert client.chunks(COMPLETIONS, prompt=[299])[-1]["error"]["code"] == 500
 
 
 def test_a_dead_engine_answers_open_requests(tiny, monkeypatch):

@@ -44,7 +44,7 @@ def test_output_goes_back_in_as_history(thinker, think, requests):
     output = create(model="tiny", input=[question], tools=TOOLS).output
     result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "9"}
     create(model="tiny", instructions="Be brief.", input=[question, *output, result], tools=TOOLS)
-    assert thinker.worker.engine.intake.tokenizer.decode(requests[1].prompts[0]) == (
+    assert thinker.prompt_text(requests[1]) == (
         "(clock)[system]Be brief.[user]Hi[assistant]<think>Hm.</think>Wait."
         '<tool_call>{"name": "clock", "arguments": {"zone": 1}}</tool_call>[tool]9[assistant]'
     )

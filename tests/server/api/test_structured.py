@@ -9,7 +9,7 @@ import pytest
 from corelm import SamplingParams, StructuredOutputsParams
 from corelm.server.engine.constraints import Constraints
 from tests.checkpoints import eager
-from tests.servers import threaded_server, user, wait_until
+from tests.servers import threaded_server, undisturbed, user, wait_until
 
 
 class Verdict(pydantic.BaseModel):
@@ -109,8 +109,8 @@ def test_a_slow_grammar_stalls_no_other_request(client, monkeypatch):
     ids=lambda body: ascii(body)[:60],
 )
 def test_a_bad_rule_is_refused(client, body):
-    assert client.refusal("/v1/completions", prompt="a", **body)["param"] == next(iter(body))
-    client.complete(prompt="a")
+    with undisturbed(client):
+        assert client.refusal("/v1/completions", prompt="a", **body)["param"] == next(iter(body))
 
 
 def test_rules_that_leave_nothing(client):

@@ -116,7 +116,7 @@ def test_a_full_round_of_tool_use(thinker, think, requests):
     think("Nine.")
     reply = create(model="tiny", messages=[*messages, message, *results], tools=TOOLS)
     assert reply.choices[0].message.content == "Nine."
-    assert thinker.worker.engine.intake.tokenizer.decode(requests[1].prompts[0]) == (
+    assert thinker.prompt_text(requests[1]) == (
         "(weather)(clock)[user]Hi[assistant]<think>a</think>"
         '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
         '<tool_call>{"name": "clock", "arguments": {}}</tool_call>[tool]9[tool]9[assistant]'

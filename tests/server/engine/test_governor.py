@@ -1,6 +1,8 @@
+import pytest
 import torch
 
 from corelm.server.engine import governor
+from tests.servers import threaded_server
 
 
 def test_threads_follow_the_cores_that_are_free(monkeypatch):
@@ -17,3 +19,12 @@ def test_threads_follow_the_cores_that_are_free(monkeypatch):
         keeper.adjust()
         seen.append(torch.get_num_threads())
     assert seen == [8, 7, 5, 5, 7, 1, 8]
+
+
+@pytest.mark.parametrize(("threads", "is_governed"), [(None, True), (2, False)])
+def test_a_server_is_governed_unless_its_threads_are_given(tiny, monkeypatch, threads, is_governed):
+    calls = []
+    monkeypatch.setattr(governor.Governor, "adjust", lambda self: calls.append(self))
+    with threaded_server(tiny, threads=threads) as client:
+        client.complete(prompt="a")
+    assert bool(calls) == is_governed

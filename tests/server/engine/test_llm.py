@@ -1,15 +1,16 @@
 """The offline engine, and the promise of the same bits."""
 
+import math
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from corelm import RequestError, SamplingParams
-from corelm.configs.engine import BLOCK_SIZE
+from corelm.model.compare import named_ops
 from corelm.model.runner import Runner
-from tests.checkpoints import eager, edit_json, random_tokens
+from tests.checkpoints import TINY_BLOCK_BYTES, eager, edit_json, essence, random_tokens
 
-TINY_BLOCK_BYTES = 2 * 2 * 2 * BLOCK_SIZE * 32 * 2
 PROMPTS = [random_tokens(230) + random_tokens(tail, seed=tail) for tail in (1, 9, 26, 27, 58, 90)]
 PARAMS = [
     SamplingParams(max_tokens=64, ignore_eos=True, seed=7, **more)
@@ -22,10 +23,6 @@ PARAMS = [
         {"min_p": 0.05, "logprobs": 0},
     )
 ]
-
-
-def essence(results):
-    return [(result.outputs, result.prompt_logprobs) for result in results]
 
 
 def solo_runs(folder, **settings):
@@ -79,11 +76,21 @@ def test_same_bits_after_preemption(tiny, caches, formats, blocks):
     assert scheduler.pool.free == scheduler.pool.size == blocks
 
 
-def test_greedy_tokens_equal_transformers(tiny):
+def test_stale_nan_in_the_cache_changes_nothing(tiny):
+    prompts, budget = [random_tokens(3), random_tokens(21)], 8 * TINY_BLOCK_BYTES
+    llm = eager(tiny, kv_cache_memory_bytes=budget)
+    with torch.inference_mode():
+        caches = [op.cache for _, op in named_ops(llm._engine.runner.decoder) if op.has_memory]
+        assert [cache.fill_(math.nan).isnan().all() for cache in caches] == [True, True]
+    assert llm.generate(prompts, PARAMS[0]) == eager(tiny).generate(prompts, PARAMS[0])
+
+
+@pytest.mark.parametrize("enforce_eager", [True, False])
+def test_greedy_tokens_equal_transformers(tiny, enforce_eager):
     prompt = random_tokens(50)
     model = AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.float32)
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)
-    [result] = eager(tiny, dtype="float32").generate(
+    [result] = eager(tiny, dtype="float32", enforce_eager=enforce_eager).generate(
         {"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=40)
     )
     assert result.outputs[0].token_ids == expected[0, 50:].tolist()
@@ -91,8 +98,11 @@ def test_greedy_tokens_equal_transformers(tiny):
 
 def test_a_request_larger_than_the_cache_ends_by_length(tiny):
     llm = eager(tiny, kv_cache_memory_bytes=2 * TINY_BLOCK_BYTES)
-    [result] = llm.generate(random_tokens(60), SamplingParams(max_tokens=50, ignore_eos=True))
-    assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (4, "length")
+    for _ in range(2):
+        params = SamplingParams(max_tokens=50, ignore_eos=True)
+        outputs = [result.outputs[0] for result in llm.generate([random_tokens(60), [1]], params)]
+        ends = [(len(output.token_ids), output.finish_reason) for output in outputs]
+        assert ends == [(4, "length"), (50, "length")]
 
 
 def test_seeds(tiny):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.server.engine.blocks import BlockPool
-from corelm.server.engine.pacer import STEP_SECONDS, Budget, Pacer
+from corelm.server.engine.pacer import Budget
 from corelm.server.engine.scheduler import Schedulable, Scheduler
 
 ARRIVALS = st.tuples(
@@ -134,15 +134,3 @@ def test_colliding_hashes_share_nothing():
     pool.publish(*pool.allocate(1), 0, [-1] * BLOCK_SIZE)
     assert len(list(pool.match([-1] * 40, 0))) == 1
     assert list(pool.match([-2] * 40, 0)) == []
-
-
-def test_chunks_are_sized_to_the_machine_while_streams_wait():
-    pacer, speed, position, longest = Pacer(2048, depth_scale=4000), 150, 0, 0
-    while position < 30000:
-        budget = pacer.budget(streams_wait=True)
-        assert budget.take(100, 1) == 1
-        position += budget.take(position, 30000 - position)
-        pacer.record(budget, budget.work_done / speed)
-        longest = max(longest, budget.work_done / speed)
-    assert 0.8 * STEP_SECONDS < longest < 1.1 * STEP_SECONDS
-    assert pacer.budget(streams_wait=False).take(0, 5000) > 900

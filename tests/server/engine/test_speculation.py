@@ -5,7 +5,7 @@ import pytest
 from corelm import SamplingParams, StartError, StructuredOutputsParams
 from corelm.configs.speculation import Speculation
 from corelm.server.engine.drafter import Drafter
-from tests.checkpoints import eager, random_tokens
+from tests.checkpoints import TINY_BLOCK_BYTES, eager, random_tokens
 from tests.servers import threaded_server
 
 LOOKUP = {"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_min": 1}
@@ -47,7 +47,7 @@ def test_same_bits_as_without(tiny, case):
     "settings",
     [
         {"max_num_batched_tokens": 4},
-        {"kv_cache_memory_bytes": 12 * 16384},
+        {"kv_cache_memory_bytes": 12 * TINY_BLOCK_BYTES},
         {"quantization": "int4", "kv_cache_dtype": "int8"},
         {"enforce_eager": False},
     ],
