@@ -9,7 +9,7 @@ from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.kernels import load_kernels
 from corelm.ops.linear import ExactWeight
-from corelm.ops.memory import reserve
+from corelm.ops.memory import reserve, short_lived
 from corelm.ops.quantized import CentredWeight
 
 
@@ -56,7 +56,7 @@ class VocabHead(CustomOp):
         self, hidden: Tensor, top_k: int, allowed: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         if not (top_k and self.searches):
-            logits = hidden.new_empty(len(hidden), self.vocab_size)
+            logits = short_lived(len(hidden), self.vocab_size)
             self.weight.multiply(logits, hidden, torch.empty(0))
             return self._select(logits, top_k, allowed)
         logits = hidden.new_empty(len(hidden), top_k)

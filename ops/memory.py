@@ -1,4 +1,4 @@
-"""Memory for weights and caches, which counts only once it is written."""
+"""Memory for weights, caches and logits, which counts only once it is written."""
 
 import math
 import mmap
@@ -6,6 +6,8 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
+
+MOST_HEAP_BYTES = 12 << 20
 
 
 def reserve(size: int, huge_bytes: int = 0) -> Tensor:
@@ -24,3 +26,9 @@ def untouched(dtype: torch.dtype, *shape: int, huge_pages: bool = False) -> Tens
     size = max(1, math.prod(shape) * dtype.itemsize)
     memory = reserve(size, size * huge_pages).untyped_storage()
     return torch.empty(0, dtype=dtype).set_(memory).resize_(shape)
+
+
+def short_lived(*shape: int) -> Tensor:
+    """In float32. A large one stays off the heap, which would keep many freed copies of it."""
+    is_large = 4 * math.prod(shape) > MOST_HEAP_BYTES
+    return untouched(torch.float32, *shape, huge_pages=True) if is_large else torch.empty(shape)
