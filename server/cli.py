@@ -1,5 +1,6 @@
 """The `corelm` and `serve` commands. Nothing here imports torch until a command needs it."""
 
+import ctypes
 import logging
 import os
 import sys
@@ -10,6 +11,7 @@ from importlib.metadata import version
 from corelm.configs.errors import StartError
 from corelm.server.flags import Parser
 
+M_ARENA_MAX = -8  # from glibc's malloc.h
 # Each module has main(argv).
 COMMANDS = {
     "serve": ("corelm.server.commands.serve", "answer OpenAI requests over HTTP"),
@@ -48,5 +50,8 @@ def _prepare_process() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # The engine takes the GIL back after every kernel, and may wait this long each time.
     sys.setswitchinterval(0.0002)
+    # By default each thread may get a heap of its own, and the gaps in them add up.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_ARENA_MAX, 4)
     logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("corelm").setLevel(logging.INFO)

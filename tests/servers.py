@@ -97,16 +97,16 @@ def undisturbed(client):
     assert client.complete(**body)["choices"] == expected
 
 
+def resident_mib(pid, field="VmRSS:"):
+    return int(Path(f"/proc/{pid}/status").read_text().split(field)[1].split()[0]) / 1024
+
+
 def memory_growth_mib(pid, work):
     """How far the peak of a process's memory rises over its present level during `work`."""
-
-    def kib(field):
-        return int(Path(f"/proc/{pid}/status").read_text().split(field)[1].split()[0])
-
     Path(f"/proc/{pid}/clear_refs").write_text("5")
-    before = kib("VmRSS:")
+    before = resident_mib(pid)
     work()
-    return (kib("VmHWM:") - before) / 1024
+    return resident_mib(pid, "VmHWM:") - before
 
 
 def metric(client, name):

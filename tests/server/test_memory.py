@@ -3,10 +3,9 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.race import memory_mib
 from corelm.configs.machine import MIB
 from tests.checkpoints import random_tokens, write_tiny
-from tests.servers import command_server, memory_growth_mib, metric
+from tests.servers import command_server, memory_growth_mib, metric, resident_mib
 
 LIMIT_MIB = 800
 # As under a cgroup, where what the process already holds counts against the limit.
@@ -32,7 +31,7 @@ def test_a_full_cache_and_scratch_stay_under_the_limit(tmp_path):
         def ask(seed):
             client.complete(prompt=random_tokens(60, seed), logprobs=5, ignore_eos=True)
 
-        held = memory_mib(client.process.pid)
+        held = resident_mib(client.process.pid)
         growth = memory_growth_mib(client.process.pid, lambda: [*pool.map(ask, range(96))])
         assert metric(client, "num_preemptions_total") > 0
     assert held + growth < LIMIT_MIB

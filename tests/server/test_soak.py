@@ -5,9 +5,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.race import memory_mib
 from tests.checkpoints import TINY_BLOCK_BYTES
-from tests.servers import command_server, metric, open_request, wait_until
+from tests.servers import command_server, metric, open_request, resident_mib, wait_until
 
 CLIENTS = 12
 CACHE_BYTES = 24 * TINY_BLOCK_BYTES  # one request can need 8
@@ -72,7 +71,7 @@ def test_every_good_request_equals_its_solo_run_and_memory_is_flat(tiny, tmp_pat
         done, memory = Counter(), []
         for part in range(5):
             done += load(client, solo, 240 if is_long else 2, part)
-            memory.append(round(memory_mib(client.process.pid), 1))
+            memory.append(round(resident_mib(client.process.pid), 1))
         wait_until(lambda: metric(client, "kv_cache_usage_perc") == 0)
         preemptions = metric(client, "num_preemptions_total")
     print(f"{dict(done)}, {preemptions} preemptions, MiB after each fifth: {memory}")
