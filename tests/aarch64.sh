@@ -13,9 +13,10 @@ if [ ! -d "$packages" ]; then
   for deb in "$root"/var/cache/apt/archives/*.deb; do
     dpkg-deb --fsys-tarfile "$deb" | tar -x --keep-directory-symlink -C "$root"
   done
-  python3 -m pip install --quiet --target "$packages" --python-version 3.11 --only-binary :all: \
-    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    "$TORCH" hypothesis nanobind numpy pytest safetensors tqdm transformers
+  install=(python3 -m pip install --quiet --target "$packages" --python-version 3.11
+    --only-binary :all: --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64)
+  "${install[@]}" hypothesis jinja2 nanobind networkx pytest sympy transformers
+  "${install[@]}" --no-deps "$TORCH"  # pip would choose its dependencies for this CPU: CUDA
 fi
 
 nanobind=$packages/nanobind
