@@ -27,8 +27,8 @@ aarch64-linux-gnu-g++ -std=c++20 -O3 -shared -fPIC -fopenmp -fvisibility=hidden 
   -I"$root/usr/include/python3.11" -idirafter "$root/usr/include" \
   ops/csrc/*.cpp "$nanobind/src/nb_combined.cpp" -o "$work/_kernels_portable.so"
 
-# That torch cannot list the CPU's features, and the portable level needs none.
-PYTHONPATH=src:$packages qemu-aarch64 -cpu cortex-a72 -L "$root" "$root/usr/bin/python3.11" -c '
+# That torch fails on a Cortex-A72. It cannot list the CPU's features, and we need none.
+PYTHONPATH=src:$packages qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3.11" -c '
 import sys, pytest, torch
 vars(torch.cpu).setdefault("get_capabilities", dict)
 sys.exit(pytest.main(["tests/ops", "--noconftest", "-k", "portable", *sys.argv[1:]]))
