@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,8 +30,11 @@ class RotaryEmbedding(CustomOp):
         super().__init__(config)
         self.head_size = head_size
         self.is_neox_style = is_neox_style
-        angles = torch.outer(torch.arange(max_positions).float(), torch.tensor(frequencies))
-        self.cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+        angles = np.outer(
+            np.arange(max_positions, dtype=np.float32), np.array(frequencies, np.float32)
+        )
+        # On Arm, the bits of torch's own cosines depend on the number of threads.
+        self.cos_sin = torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)])) * gain
 
     def forward_native(
         self, positions: Tensor, query: Tensor, key: Tensor
