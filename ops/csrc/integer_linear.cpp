@@ -8,8 +8,7 @@ namespace {
 
 struct ChunkTerms {
   float step;
-  int32_t offset;                       // undoes the 128 in each weight's byte
-  int16_t group_sums[kChunk / kGroup];  // only for a lone row
+  int32_t offset;  // undoes the 128 in each weight's byte
 };
 
 void quantize_row(const RowBlocks<int8_t>& blocks, int64_t row, ChunkTerms* terms, int64_t rows,
@@ -22,12 +21,7 @@ void quantize_row(const RowBlocks<int8_t>& blocks, int64_t row, ChunkTerms* term
     const float step = to_steps<true>(own, weight.chunk_size(chunk), 127);
     Floats sum{};
     for (int i = 0; i < weight.chunk_size(chunk); i += kLanes) sum += load(own + i);
-    ChunkTerms& term = terms[chunk * rows + row] = {step, int32_t(-128 * sum_lanes(sum))};
-    for (int i = 0; rows == 1 && i < weight.chunk_size(chunk); i += kGroup) {
-      Floats group{};
-      UNROLLED_FOR (int v = 0; v < kGroup; v += kLanes) group += load(own + i + v);
-      term.group_sums[i / kGroup] = sum_lanes(group);
-    }
+    terms[chunk * rows + row] = {step, int32_t(-128 * sum_lanes(sum))};
   }
   blocks.set_row(row, steps);
 }
@@ -44,42 +38,6 @@ struct ScaledSums {
                            sums.first(row, column)));
   }
 };
-
-// A lone row meets the nibbles as they are, and each group's grid is applied to the result:
-// x.(low + step n) = low sum(x) + step x.n. That is half the work, for the same integers.
-// Bounded pairs keep both sum(x) and x.n within 16 bits.
-void multiply_nibbles(const ScaledSums& sums, const int8_t* x, Int4Lines& source, int inputs) {
-  Ints totals[kPanelVectors];
-  UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) totals[v] = Ints(sums.first(0, 0));
-  Int4Lines lines = source;  // a copy stays in registers
-  for (int done = 0; done < inputs; done += 2 * kGroup, lines.groups += kUnitBytes) {
-    prefetch<kUnitBytes>(lines.groups + 8 * kUnitBytes);
-    Words dots[kPanelVectors] = {};  // two groups' x.n, side by side
-    UNROLLED_FOR (int half = 0; half < 2; half++, lines.streams.next += kUnitBytes) {
-      lines.streams.prefetch<kUnitBytes>();
-      Ints lower[kPanelVectors] = {}, upper[kPanelVectors] = {};
-      UNROLLED_FOR (int stream = 0; stream < Int4Lines::kStreams; stream++, x += 8) {
-        const ByteLine packed = ByteLine::at(lines.streams[stream]);
-        const Bytes first = Bytes(load<uint32_t>(x) - Words{}),
-                    second = Bytes(load<uint32_t>(x + 4) - Words{});
-        UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) {
-          lower[v] = in_register(dot_quads(packed.quads[v] & 0x0f, first, lower[v]));
-          upper[v] = in_register(dot_quads(packed.quads[v] & 0xf0, second, upper[v]));
-        }
-      }
-      UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-        dots[v] |= (Words(lower[v] + (upper[v] >> 4)) & 0xffff) << 16 * half;
-    }
-    const Words group_sums = load<uint32_t>(sums.terms->group_sums + done / kGroup) - Words{};
-    UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) {
-      const Words grids = load<Words>(lines.groups + v * sizeof(Words));
-      totals[v] = dot_pairs(Shorts(grids & 0x00ff00ff), Shorts(dots[v]), totals[v]);
-      totals[v] = dot_pairs(Shorts(grids >> 8 & 0x00ff00ff), Shorts(group_sums), totals[v]);
-    }
-  }
-  source = lines;
-  UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) sums.save(0, v * kLanes, Floats(totals[v]));
-}
 
 }  // namespace
 
@@ -107,13 +65,8 @@ void integer_linear(const Tensor& out, const Tensor& x, const Tensor& codes, con
                               &terms[chunk * rows + blocks.first_row(block)],
                               weight.scales_of(panel, chunk)};
         prefetch<kUnitBytes>(sums.scales + kPanel);
-        const int8_t* own = blocks.data(block) + chunk * height * kChunk;
-        if constexpr (std::is_same_v<decltype(lines), Int4Lines>)
-          if (rows == 1) {
-            multiply_nibbles(sums, own, lines, weight.chunk_size(chunk));
-            continue;
-          }
-        multiply_chunk(sums, own, height, lines, weight.chunk_size(chunk) / 4);
+        multiply_chunk(sums, blocks.data(block) + chunk * height * kChunk, height, lines,
+                       weight.chunk_size(chunk) / 4);
       }
     };
     const Streams<Int8Lines::kStreams> streams{weight.codes_of(panel), weight.stride};
