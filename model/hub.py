@@ -8,6 +8,8 @@ from typing import Any
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
@@ -89,7 +91,7 @@ def _download(model: str, revision: str | None, cache_dir: str | None, wanted: l
         ) from error
     except RevisionNotFoundError as error:
         raise StartError(f"{model} has no revision {revision}: check --revision") from error
-    except RepositoryNotFoundError as error:
+    except (RepositoryNotFoundError, HFValidationError) as error:
         raise StartError(
             f"{model} is neither a folder nor a model on the hub: check the name, or set HF_TOKEN"
         ) from error
@@ -98,12 +100,24 @@ def _download(model: str, revision: str | None, cache_dir: str | None, wanted: l
             raise StartError(
                 f"{model} is not cached: unset HF_HUB_OFFLINE to download it"
             ) from error
-        advice = "start again"
-        if isinstance(error, LocalEntryNotFoundError):
-            advice = f"we cannot reach {constants.ENDPOINT}; check the network, or give a folder"
-        elif isinstance(error, OSError) and error.errno:
-            advice = "make room in the cache, or set --download-dir to a folder that can be written"
-        raise StartError(f"cannot download {model} ({first_line(error)}): {advice}") from error
+        raise StartError(f"cannot download {model}: {_explain(error)}") from error
+
+
+def _explain(error: Exception) -> str:
+    # The client reports most failed look-ups as a lost connection, with the real fault as cause.
+    is_lookup = isinstance(error, LocalEntryNotFoundError)
+    cause = (error.__cause__ or error) if is_lookup else error
+    if isinstance(cause, HfHubHTTPError):
+        status = cause.response.status_code
+        is_passing = status == 429 or status >= 500
+        advice = "try later" if is_passing else "check HF_TOKEN, HF_ENDPOINT and any proxy"
+        return f"{constants.ENDPOINT} answered {status}; {advice}, or give a folder"
+    advice = "start again"
+    if is_lookup:
+        advice = f"we cannot reach {constants.ENDPOINT}; check the network, or give a folder"
+    elif isinstance(error, OSError) and error.errno:
+        advice = "make room in the cache, or set --download-dir to a folder that can be written"
+    return f"{first_line(cause).rstrip('.')}; {advice}"
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -9,7 +9,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from huggingface_hub import constants
 
+from corelm.configs.errors import StartError
+from corelm.model.hub import find_model
 from tests.servers import BIN, command_server, free_port
 
 COMMIT = "a" * 40
@@ -27,6 +30,8 @@ class Hub(BaseHTTPRequestHandler):
         folder, fault, path = self.server.folder, self.server.fault, self.path.split("?")[0]
         if fault in REFUSALS:
             return self.answer(b"{}", REFUSALS[fault][0], {"X-Error-Code": REFUSALS[fault][1]})
+        if isinstance(fault, int):
+            return self.answer(b"", fault)
         if path.endswith(f"/tree/{COMMIT}"):
             tree = [
                 {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": COMMIT}
@@ -92,6 +97,27 @@ def test_each_fault_then_a_sound_download(hub, tmp_path):
         client.complete(prompt="a")
     fetched = {path.suffix for path in tmp_path.glob("hub/*/snapshots/*/*")}
     assert fetched == {".json", ".jinja", ".safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("model", "status", "named"),
+    [
+        ("some/model", 403, "answered 403.*HF_TOKEN"),
+        ("some/model", 407, "answered 407.*proxy"),
+        ("some/model", 429, "answered 429.*later"),
+        ("some/model", 503, "answered 503.*later"),
+        ("some/model", 200, "HF_ENDPOINT"),  # as a login page, without the hub's headers
+        ("a/mistyped/folder", 200, "neither a folder nor a model"),
+    ],
+)
+def test_an_answer_is_not_called_a_lost_network(hub, tmp_path, monkeypatch, model, status, named):
+    endpoint, hub.fault = f"http://127.0.0.1:{hub.server_port}", status
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+    with pytest.raises(StartError, match=named):
+        find_model(model, None, str(tmp_path))
 
 
 def test_a_compile_cache_that_cannot_be_written(tiny, tmp_path):
