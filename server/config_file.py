@@ -12,6 +12,8 @@ import yaml
 from corelm.configs.errors import StartError
 
 MAX_CONFIG_BYTES = 1 << 20
+# Elsewhere no value means the default. For these, the default would leave the server open.
+GUARDS = ("api-key", "ssl-")
 
 
 def read_config(path: Path, parser: argparse.ArgumentParser) -> list[str]:
@@ -48,6 +50,8 @@ def _words(name: str, node: yaml.Node, parser: argparse.ArgumentParser) -> list[
     if action is None:
         raise StartError(f"there is no flag {name} (see {parser.prog} --help)")
     value = yaml.SafeLoader("").construct_document(node)
+    if name.startswith(GUARDS) and _is_empty(value):
+        raise StartError(f"{name} is empty: give it a value, or remove the line")
     if value is None:
         return []
     if action.nargs == 0:
@@ -57,6 +61,12 @@ def _words(name: str, node: yaml.Node, parser: argparse.ArgumentParser) -> list[
     if action.nargs and isinstance(node, yaml.SequenceNode):
         return [f"--{name}", *(str(item.value) for item in node.value)]
     return [f"--{name}={json.dumps(value, default=str)}"]
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, list):
+        return not value or any(map(_is_empty, value))
+    return value in (None, "", {})
 
 
 def _switch(name: str, value: Any, has_opposite: bool) -> list[str]:

@@ -89,13 +89,14 @@ def api_config(flags: argparse.Namespace) -> ApiConfig:
     """Finds what it can of bad settings before the model loads."""
     settings = ApiConfig(**given_fields(ApiConfig, flags))
     Dialect.of("", settings)
-    if not all(settings.api_key):
+    if not all(key.strip() for key in settings.api_key):
         raise StartError("--api-key or VLLM_API_KEY is empty: give a key, or leave it unset")
     if settings.max_num_queued_reqs < 1:
         raise StartError("--max-num-queued-reqs must be at least 1")
     if not settings.shutdown_timeout >= 0:
         raise StartError("--shutdown-timeout must be at least 0")
-    if any(value for name, value in vars(settings).items() if name.startswith("ssl_")):
+    tls = [value for name, value in vars(settings).items() if name.startswith("ssl_")]
+    if any(value not in (None, 0) for value in tls):  # an empty file name asks for TLS too
         check_tls(settings)
     return settings
 

@@ -153,6 +153,21 @@ def test_an_empty_key_does_not_open_the_server(monkeypatch):
         api_config(parse_flags(serve_parser(), []))
 
 
+@pytest.mark.parametrize("value", ["", "~", "null", "''", "' '", "[]", "{}", "[k, ~]", "\n  -"])
+@pytest.mark.parametrize("name", ["api-key", "API_KEY"])
+def test_an_empty_key_in_a_file_does_not_open_the_server(tmp_path, name, value):
+    (tmp_path / "c.yaml").write_text(f"model: m\n{name}: {value}\n")
+    with pytest.raises(StartError, match=r"api-key.* is empty"):
+        settings("--config", tmp_path / "c.yaml")
+
+
+def test_an_empty_certificate_does_not_switch_tls_off(tmp_path):
+    (tmp_path / "c.yaml").write_text("ssl-certfile:\n")
+    for argv in (["--config", tmp_path / "c.yaml"], ["--ssl-certfile", ""]):
+        with pytest.raises(StartError, match="ssl-certfile"):
+            settings(*argv)
+
+
 def test_cors_and_root_path():
     words = ["--allowed-origins", '["http://a.example"]', "--root-path", "/llm"]
     config = api_config(parse_flags(serve_parser(), words))
