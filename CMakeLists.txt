@@ -6,9 +6,9 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
 set(LEVELS "" CACHE STRING "Build only these instruction sets")
-file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS ops/csrc/*.cpp)
+file(GLOB_RECURSE KERNEL_SOURCES CONFIGURE_DEPENDS ops/csrc/*.cpp)
 
-# One module for each instruction set, from the same sources. ops/isa.py picks one at run time.
+# One module for each instruction set, from the same sources. ops/runtime/isa.py picks one at run time.
 function(add_kernels isa)
   if(LEVELS AND NOT isa IN_LIST LEVELS)
     return()
@@ -16,6 +16,7 @@ function(add_kernels isa)
   set(module _kernels_${isa})
   nanobind_add_module(${module} NOMINSIZE ${KERNEL_SOURCES})
   target_compile_features(${module} PRIVATE cxx_std_20)
+  target_include_directories(${module} PRIVATE ops/csrc)
   target_compile_definitions(${module} PRIVATE
     CORELM_MODULE=${module} CORELM_ISA_HEADER="isa/${isa}.h")
   # Without contraction, a sum has the same bits in every copy that the compiler makes of it.

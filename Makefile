@@ -17,7 +17,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest $(or $(TESTS),--numprocesses 2 --dist loadfile)
 
 # The kernels' tests under ASan and UBSan: by default, on the level that this CPU is given.
-LEVELS ?= $(shell $(BIN)/python -c 'from corelm.ops import isa; print(isa.choose_level("auto"))')
+LEVELS ?= $(shell $(BIN)/python -c 'from corelm.ops.runtime import isa; print(isa.choose_level("auto"))')
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target build/sanitized . \

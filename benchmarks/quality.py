@@ -23,8 +23,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from corelm import LLM, SamplingParams
-from corelm.model.batch import Chunk, flatten
-from corelm.model.diagnosis import mean_divergence
+from corelm.model.check.reference import mean_divergence
+from corelm.model.run.batch import Chunk, flatten
 
 WINDOW, SCORED = 512, 255
 PROSE = ["objects", "execmodel", "exceptions", "types", "naming", "compound"]

@@ -20,10 +20,10 @@ import torch
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.ops import OpConfig
-from corelm.model.batch import Chunk, flatten
+from corelm.model.run.batch import Chunk, flatten
 from corelm.ops import Linear, PagedAttention, RMSNorm, RotaryEmbedding, SiluAndMul, VocabHead
 from corelm.ops.attention import block_bytes
-from corelm.ops.isa import choose_level
+from corelm.ops.runtime.isa import choose_level
 
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD_SIZE, VOCAB = 1024, 3072, 16, 8, 128, 151936
 WEIGHT_BYTES = {None: 1.5, 8: 1.016, 4: 0.578}  # by bits, scales included

@@ -12,7 +12,7 @@ from dataclasses import replace
 from transformers import AutoTokenizer
 
 from corelm import LLM, SamplingParams
-from corelm.server.commands.check import PROMPT
+from corelm.server.cli.check import PROMPT
 
 LOOKUP = {"method": "ngram", "num_speculative_tokens": 5}
 TASKS = {

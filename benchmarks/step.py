@@ -13,9 +13,9 @@ import torch
 from accuracy import prose_windows
 
 from corelm import LLM, SamplingParams
-from corelm.model.batch import Chunk, flatten
-from corelm.ops.isa import choose_level
-from corelm.ops.kernels import SCHEMAS
+from corelm.model.run.batch import Chunk, flatten
+from corelm.ops.runtime.isa import choose_level
+from corelm.ops.runtime.kernels import SCHEMAS
 
 STEPS = 100
 

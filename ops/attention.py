@@ -8,9 +8,9 @@ from torch import Tensor
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
+from corelm.ops.formats.rounding import ROTATION, rotate, to_steps
 from corelm.ops.layout import BatchLayout
-from corelm.ops.memory import untouched
-from corelm.ops.rounding import ROTATION, rotate, to_steps
+from corelm.ops.runtime.memory import untouched
 
 
 def _padded(head_size: int, dtype: torch.dtype) -> int:
@@ -30,7 +30,7 @@ class PagedAttention(CustomOp):
 
     Query, key and value are [tokens, heads, head_size]; the result is [tokens, heads * head_size].
     Each form arranges the cache's bytes in its own way. An int8 cache first divides keys and values
-    by `balance` [kv_heads, 2, head_size], and rotates them (csrc/kv_int8.h).
+    by `balance` [kv_heads, 2, head_size], and rotates them (csrc/attention/kv_int8.h).
     """
 
     kernel_in_both_modes = True

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from corelm.configs.ops import OpConfig
-from corelm.ops.kernels import load_kernels
+from corelm.ops.runtime.kernels import load_kernels
 
 OpClass = TypeVar("OpClass", bound=type["CustomOp"])
 

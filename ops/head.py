@@ -7,10 +7,10 @@ from torch import Tensor
 
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.kernels import load_kernels
+from corelm.ops.formats.quantized import CentredWeight
 from corelm.ops.linear import ExactWeight
-from corelm.ops.memory import reserve, short_lived
-from corelm.ops.quantized import CentredWeight
+from corelm.ops.runtime.kernels import load_kernels
+from corelm.ops.runtime.memory import reserve, short_lived
 
 
 @CustomOp.register("vocab_head")
@@ -19,7 +19,7 @@ class VocabHead(CustomOp):
 
     The best come first, ties go to the lower id, and NaN counts as best so that it is noticed.
     For an exact weight, the kernel `searches` for them in an int8 sketch, and finds the bits of the
-    full product (csrc/head.cpp). `bits` and `input_sizes` are as for Linear.
+    full product (csrc/head/head.cpp). `bits` and `input_sizes` are as for Linear.
     `allowed` is an int32 bitmask [rows, vocabulary / 32]; in a top k, other tokens count as -inf.
     """
 

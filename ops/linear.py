@@ -7,13 +7,13 @@ from torch import Tensor
 
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.memory import reserve
-from corelm.ops.quantized import QuantizedWeight
-from corelm.ops.rounding import slices
+from corelm.ops.formats.quantized import QuantizedWeight
+from corelm.ops.formats.rounding import slices
+from corelm.ops.runtime.memory import reserve
 
 
 class ExactWeight:
-    """For the kernel, in the layout of csrc/packed.h. For the native form, as it came."""
+    """For the kernel, in the layout of csrc/matmul/packed.h. For the native form, as it came."""
 
     def __init__(self, config: OpConfig, kernels: Any, weight: Tensor, is_packed: bool) -> None:
         self.kernels, self.is_packed = kernels, is_packed

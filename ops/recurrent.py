@@ -11,7 +11,7 @@ from corelm.configs.ops import OpConfig
 from corelm.ops.activation import silu
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.layout import BatchLayout
-from corelm.ops.memory import untouched
+from corelm.ops.runtime.memory import untouched
 
 Step = Callable[[int, Tensor], tuple[Tensor, Tensor]]  # row, state -> result, new state
 

@@ -25,7 +25,7 @@ aarch64-linux-gnu-g++ -std=c++20 -O3 -shared -fPIC -fopenmp -fvisibility=hidden 
   -DCORELM_MODULE=_kernels_portable -DCORELM_ISA_HEADER='"isa/portable.h"' \
   -I"$nanobind/include" -I"$nanobind/ext/robin_map/include" \
   -I"$root/usr/include/python3.11" -idirafter "$root/usr/include" \
-  ops/csrc/*.cpp "$nanobind/src/nb_combined.cpp" -o "$work/_kernels_portable.so"
+  -Iops/csrc ops/csrc/*.cpp ops/csrc/*/*.cpp "$nanobind/src/nb_combined.cpp" -o "$work/_kernels_portable.so"
 
 # That torch fails on a Cortex-A72. It cannot list the CPU's features, and we need none.
 PYTHONPATH=src:$packages qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3.11" -c '

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from benchmarks.make_checkpoint import copy_qwen3_files, make_talking
-from corelm.model.runner import Runner
-from corelm.model.sampler import Sampler
-from corelm.server.engine.core import Engine
+from corelm.model.run.runner import Runner
+from corelm.model.sampling.sampler import Sampler
+from corelm.server.engine.engine import Engine
 from tests.checkpoints import TRAINED, byte_tokenizer, thinking_tokenizer, write_tiny
 from tests.servers import threaded_server
 

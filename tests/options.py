@@ -8,8 +8,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from corelm.ops import head, linear, memory, quantized
-from corelm.ops.isa import available_levels
+from corelm.ops import head, linear
+from corelm.ops.formats import quantized
+from corelm.ops.runtime import memory
+from corelm.ops.runtime.isa import available_levels
 
 
 def pytest_addoption(parser):

@@ -1,7 +1,7 @@
 // The Python module of one instruction set. Each set is a library of its own, so the linker can
 // never hand code built for one CPU to another.
 #include "kernels.h"
-#include "lines.h"
+#include "matmul/lines.h"
 
 namespace {
 

@@ -8,9 +8,9 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from corelm.server.api import chat, completions, responses, tokens
-from corelm.server.api.errors import handle_errors, json_response
-from corelm.server.api.guard import Guard
+from corelm.server.api.http.errors import handle_errors, json_response
+from corelm.server.api.http.middleware import Guard
+from corelm.server.api.openai import chat, completions, responses, tokens
 from corelm.server.api.service import Service, ServiceArg
 
 router = APIRouter()

@@ -11,10 +11,10 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from corelm.configs.errors import RequestError
-from corelm.server.api.admission import Ticket
-from corelm.server.api.errors import error_response, json_response
+from corelm.server.api.http.errors import error_response, json_response
+from corelm.server.api.http.queue_limits import Ticket
+from corelm.server.api.openai.fields import Json
 from corelm.server.api.service import Service
-from corelm.server.api.wire import Json
 from corelm.server.engine.request import Event, Request
 
 STREAM_HEADERS = [

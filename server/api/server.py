@@ -10,8 +10,8 @@ from types import FrameType
 import uvicorn
 
 from corelm.server.api.app import create_app
-from corelm.server.api.connection import Connection
-from corelm.server.api.listener import listen
+from corelm.server.api.http.connection import Connection
+from corelm.server.api.http.listener import listen
 from corelm.server.api.service import Service
 from corelm.server.engine.worker import ENGINE_FAILED
 

@@ -9,12 +9,12 @@ import fastapi
 from corelm.configs.api import ApiConfig
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
-from corelm.server.api.admission import Admission
-from corelm.server.api.dialect import Dialect
-from corelm.server.api.wire import GenerationBody
-from corelm.server.engine.grammar import Grammar
+from corelm.server.api.http.queue_limits import Admission
+from corelm.server.api.openai.fields import GenerationBody
+from corelm.server.chat.dialect import Dialect
 from corelm.server.engine.request import Request
 from corelm.server.engine.worker import EngineWorker
+from corelm.server.text.grammar import Grammar
 
 MAX_CHOICES = 2048  # prompts times n
 SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*GenerationBody.model_fields}

@@ -8,9 +8,9 @@ import numpy as np
 from llguidance import LLMatcher
 
 from corelm.configs.errors import RequestError
-from corelm.model.bitmask import Bitmask, all_but
-from corelm.server.engine.grammar import next_mask
+from corelm.model.sampling.bitmask import Bitmask, all_but
 from corelm.server.engine.request import Request
+from corelm.server.text.grammar import next_mask
 
 # Threads start only as they are needed, and llguidance lets go of the GIL.
 GRAMMAR_THREADS = ThreadPoolExecutor(128, "grammar")

@@ -12,8 +12,8 @@ import torch
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
-from corelm.model.scores import Scores
-from corelm.server.engine.core import Engine
+from corelm.model.sampling.scores import Scores
+from corelm.server.engine.engine import Engine
 from corelm.server.engine.request import Event, Request, fold
 
 # Text, token ids, {"prompt": text} or {"prompt_token_ids": ids}.

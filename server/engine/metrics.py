@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.server.engine.request import Event
-from corelm.server.engine.scheduler import Scheduler
+from corelm.server.engine.schedule.scheduler import Scheduler
 
 SECONDS = [step * 10.0**power for power in range(-2, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
-from corelm.model.bitmask import Bitmask
-from corelm.model.scores import Scores
-from corelm.server.engine.grammar import CompiledGrammar
+from corelm.model.sampling.bitmask import Bitmask
+from corelm.model.sampling.scores import Scores
+from corelm.server.text.grammar import CompiledGrammar
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,17 +2,17 @@
 
 from corelm.configs.errors import RequestError
 from corelm.configs.speculation import Speculation
-from corelm.model.batch import Chunk
-from corelm.model.runner import Job
-from corelm.model.sampler import Sampler
-from corelm.model.scores import Scores
+from corelm.model.run.batch import Chunk
+from corelm.model.run.runner import Job
+from corelm.model.sampling.sampler import Sampler
+from corelm.model.sampling.scores import Scores
 from corelm.server.engine.constraints import Constraints
-from corelm.server.engine.detokenizer import Detokenizer
 from corelm.server.engine.drafter import Drafter
-from corelm.server.engine.intake import Intake
 from corelm.server.engine.metrics import Timeline
 from corelm.server.engine.request import Event, Request
-from corelm.server.engine.scheduler import Schedulable
+from corelm.server.engine.schedule.scheduler import Schedulable
+from corelm.server.engine.validation import Intake
+from corelm.server.text.detokenizer import Detokenizer
 
 NOT_FINITE = "the model's logits are not finite: its weights may be damaged"
 

@@ -10,9 +10,9 @@ from functools import partial
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
-from corelm.server.engine.core import Engine
-from corelm.server.engine.governor import Governor
+from corelm.server.engine.engine import Engine
 from corelm.server.engine.request import Event, Request
+from corelm.server.engine.thread_count import Governor
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from corelm.model.batch import Chunk, Slots, flatten
+from corelm.model.run.batch import Chunk, Slots, flatten
 
 DTYPES = (torch.bfloat16, torch.float32)
 CACHE_DTYPES = (*DTYPES, torch.int8)

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from corelm.configs.ops import OpConfig
-from corelm.model.batch import Chunk, Slots, flatten
-from corelm.model.compare import compare_call
+from corelm.model.check.kernels import compare_call
+from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.ops import (
     CausalConv1d,
     CustomOp,
@@ -17,7 +17,7 @@ from corelm.ops import (
     RotaryEmbedding,
     VocabHead,
 )
-from corelm.ops.kernels import load_kernels
+from corelm.ops.runtime.kernels import load_kernels
 from tests.ops import cases
 
 WITH_KERNEL = [name for name, op in CustomOp.registry.items() if op.has_kernel()]

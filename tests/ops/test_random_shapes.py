@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.ops import OpConfig
-from corelm.model.batch import Chunk, Slots, flatten
-from corelm.model.compare import compare_call
+from corelm.model.check.kernels import compare_call
+from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.ops import (
     CausalConv1d,
     GatedDeltaRule,

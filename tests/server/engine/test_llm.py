@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from corelm import RequestError, SamplingParams
-from corelm.model.compare import named_ops
-from corelm.model.runner import Runner
+from corelm.model.check.kernels import named_ops
+from corelm.model.run.runner import Runner
 from tests.checkpoints import TINY_BLOCK_BYTES, eager, edit_json, essence, random_tokens
 
 PROMPTS = [random_tokens(230) + random_tokens(tail, seed=tail) for tail in (1, 9, 26, 27, 58, 90)]

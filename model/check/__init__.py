@@ -1,0 +1,1 @@
+"""Kernels against their native forms, and the model against transformers."""

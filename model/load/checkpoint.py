@@ -1,0 +1,82 @@
+"""Strict reading of safetensors weights."""
+
+import math
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from corelm.configs.errors import StartError, first_line
+from corelm.model.load.hub import read_json
+
+FLOAT_TYPES = ("BF16", "F16", "F32")
+# Old checkpoints store this table, which follows from config.json.
+DERIVED_SUFFIX = "rotary_emb.inv_freq"
+
+
+class Checkpoint:
+    """Hands out each tensor by name and shape, and knows which were never asked for."""
+
+    def __init__(self, folder: Path, skipped: tuple[str, ...] = ()) -> None:
+        """Tensors whose names start with any of `skipped` count as absent."""
+        self._files: dict[str, Path] = {}
+        self._types: dict[str, str] = {}
+        self._sizes: dict[str, int] = {}
+        for path in _weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.offset_keys():
+                        if not name.startswith(skipped):
+                            header = file.get_slice(name)
+                            self._files[name], self._types[name] = path, header.get_dtype()
+                            self._sizes[name] = math.prod(header.get_shape())
+            except (SafetensorError, OSError) as error:
+                raise StartError(
+                    f"{path} is missing, cut off or damaged ({first_line(error)}): fetch it again"
+                ) from error
+        self._unread = {name for name in self._files if not name.endswith(DERIVED_SUFFIX)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def layer_parameters(self) -> int:
+        return sum(size for name, size in self._sizes.items() if ".layers." in name)
+
+    def exact_dtype(self) -> torch.dtype:
+        """The smallest dtype that holds the model's matrices without rounding."""
+        matrices = {kind for name, kind in self._types.items() if name.endswith("_proj.weight")}
+        return torch.bfloat16 if matrices == {"BF16"} else torch.float32
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """The tensor as stored. It maps the file, so its memory goes when the tensor does."""
+        if name not in self:
+            raise StartError(f"the checkpoint lacks the tensor {name}")
+        if self._types[name] not in FLOAT_TYPES:
+            raise StartError(f"the tensor {name} is {self._types[name]}: use bf16, fp16 or fp32")
+        with safe_open(self._files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise StartError(
+                f"the tensor {name} has shape {list(tensor.shape)}, "
+                f"but config.json calls for {list(shape)}"
+            )
+        self._unread.discard(name)
+        return tensor
+
+    def refuse_leftovers(self) -> None:
+        if self._unread:
+            raise StartError(
+                f"the checkpoint has the tensor {min(self._unread)}, "
+                "for which config.json has no place: do the two belong together?"
+            )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.exists():
+        shards = read_json(index).get("weight_map", {}).values()
+        return [folder / shard for shard in sorted(set(shards))]
+    raise StartError(f"{folder} has no {single.name} or {index.name}: only safetensors are read")

@@ -1,0 +1,1 @@
+"""One step of a loaded model: its batch, its runner, replay and torch.compile."""

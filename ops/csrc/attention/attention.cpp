@@ -1,0 +1,300 @@
+// Causal attention over the paged cache. All the query heads of a KV head are rows of one product,
+// so the cache is read once. A query's sum is cut into segments at fixed positions and merged in
+// order, whether one thread or many computed them: prefill and decode give the same bits.
+#include "attention/kv_cache.h"
+#include "attention/kv_int8.h"
+#include "kernels.h"
+#include "layout.h"
+#include "matmul/product.h"
+#include "threads.h"
+
+namespace {
+
+constexpr int kSegment = kChunk;  // tokens
+constexpr int kSegmentBlocks = kSegment / kBlock;
+constexpr int64_t kMostPartials = 16 << 20;  // floats that may wait to be merged
+
+// New tokens of one sequence that fall in one block.
+struct Span {
+  const int32_t* blocks;  // the sequence's block table
+  int64_t first_token;    // in the batch
+  int position, tokens;
+  int length() const { return position + tokens; }
+  int segments() const { return ceil_div(length(), kSegment); }
+};
+
+// Some segments of one span and KV head. If not all, the result waits at `partial` to be merged.
+struct Task {
+  const Span* span;
+  int head, first_segment, end_segment;
+  int64_t partial;
+};
+
+std::vector<Span> find_spans(const Tensor& positions, const Tensor& starts,
+                             const Tensor& block_tables, int64_t cache_blocks) {
+  require(block_tables.rank == 2, "paged_attention: expected a block table for each sequence");
+  const int64_t sequences = block_tables.rows();
+  const int32_t* position = positions.dense<int32_t>();
+  const int32_t* start = checked_starts(starts, sequences, positions.width());
+  std::vector<Span> spans;
+  for (int64_t sequence = 0; sequence < sequences; sequence++) {
+    const int32_t* blocks = block_tables.dense<int32_t>() + sequence * block_tables.width();
+    const int64_t first = start[sequence], end = start[sequence + 1];
+    if (first == end) continue;
+    for (int64_t token = first; token < end; token++) {
+      require(position[first] >= 0 && position[token] == position[first] + (token - first),
+              "paged_attention: a sequence's positions must be consecutive");
+      if (token == first || position[token] % kBlock == 0)
+        spans.push_back({blocks, token, position[token], 0});
+      spans.back().tokens++;
+    }
+    const int64_t used = ceil_div(spans.back().length(), kBlock);
+    require(used <= block_tables.width(), "paged_attention: a block table is too short");
+    for (int64_t i = 0; i < used; i++)
+      require(blocks[i] >= 0 && blocks[i] < cache_blocks, "paged_attention: no such block");
+  }
+  return spans;
+}
+
+template <class Stored>
+class Attention {
+  using Input = typename Line<Stored>::Math::Input;
+  static constexpr int kAhead = PieceLines<Stored>::kAhead;
+  static constexpr bool kIsInt8 = std::is_same_v<Stored, int8_t>;
+
+ public:
+  Attention(const Tensor& out, const Tensor& cache, const Tensor& query, float scale,
+            Int8Codec codec = {})
+      : cache_{cache.dense<Stored>(), cache.shape[0], cache.shape[1], cache.width() / kPanel},
+        codec_(codec),
+        queries_(query),
+        out_(out.dense<float>()),
+        heads_(query.shape[1]),
+        group_(heads_ / cache_.kv_heads),
+        head_size_(query.width()),
+        padded_(cache.width()),
+        state_size_(padded_ + kLanes),
+        scale_(scale) {}
+
+  void write(const std::vector<Span>& spans, const Rows& keys, const Rows& values) const {
+    parallel_for(spans.size() * cache_.kv_heads, [&](int64_t index) {
+      const Span& span = spans[index % spans.size()];
+      const int64_t head = index / spans.size();
+      std::vector<float> spare_key, spare_value;
+      for (int i = 0; i < span.tokens; i++) {
+        const int64_t row = (span.first_token + i) * cache_.kv_heads + head;
+        const int block = span.blocks[span.position / kBlock], token = (span.position + i) % kBlock;
+        const float *key = keys.read(row, spare_key), *value = values.read(row, spare_value);
+        if constexpr (kIsInt8)
+          codec_.write(cache_, block, head, token, key, value);
+        else
+          cache_.write(block, head, token, key, value, head_size_);
+      }
+    });
+  }
+
+  void attend(const std::vector<Span>& spans) const {
+    // Short spans, and long ones when they are too few, are shared out by segment.
+    const bool few = int64_t(spans.size()) * cache_.kv_heads < 4 * omp_get_max_threads();
+    std::vector<Task> tasks, merges;
+    int64_t partials_size = 0;
+    for (int head = 0; head < cache_.kv_heads; head++)
+      for (const Span& span : spans) {
+        const bool has_room =
+            partials_size + int64_t(span.segments()) * rows(span) * state_size_ <= kMostPartials;
+        if (span.segments() == 1 || !(few || span.tokens <= 8) || !has_room) {
+          tasks.push_back({&span, head, 0, span.segments(), -1});
+          continue;
+        }
+        merges.push_back({&span, head, 0, span.segments(), partials_size});
+        for (int segment = 0; segment < span.segments(); segment++) {
+          tasks.push_back({&span, head, segment, segment + 1, partials_size});
+          partials_size += rows(span) * state_size_;
+        }
+      }
+    thread_local Scratch scratch;
+    float* partials = scratch.floats(partials_size);
+    parallel_for(tasks.size(), [&](int64_t index) { run(tasks[index], partials); });
+    parallel_for(merges.size(), [&](int64_t index) {
+      const Task& task = merges[index];
+      const int count = rows(*task.span);
+      float* states = partials + task.partial;
+      for (int segment = 1; segment < task.end_segment; segment++)
+        merge(states, states + segment * count * state_size_, count);
+      finish(task, states);
+    });
+  }
+
+ private:
+  int rows(const Span& span) const { return span.tokens * group_; }
+
+  // Where a task's row lies among all [token, head] rows of the query and the result.
+  int64_t query_row(const Task& task, int row) const {
+    return (task.span->first_token + row / group_) * heads_ + task.head * group_ + row % group_;
+  }
+
+  // A row's state is its weighted sum of values, its largest score, and its sum of weights.
+  float& peak(float* state) const { return state[padded_]; }
+  float& mass(float* state) const { return state[padded_ + 1]; }
+  // In an int8 cache, a row's integer sums count in steps: of its query, then of its weights.
+  float& step(float* state) const { return state[padded_ + 2]; }
+
+  void run(const Task& task, float* partials) const {
+    const int count = rows(*task.span);
+    const int64_t query_size = round_up(padded_, kChunk);
+    thread_local Scratch scratch;
+    float* scores = scratch.floats(count * (2 * kSegment + query_size + 2 * state_size_ + 1));
+    auto* query = reinterpret_cast<Input*>(scores + count * 2 * kSegment);
+    float* later = scores + count * (2 * kSegment + query_size);
+    float* query_steps = later + 2 * count * state_size_;
+    float* states = task.partial < 0 ? later + count * state_size_ : partials + task.partial;
+    std::vector<float> spare;
+    for (int row = 0; row < count; row++) {
+      const float* source = queries_.read(query_row(task, row), spare);
+      if constexpr (kIsInt8) {
+        query_steps[row] = codec_.encode_query(scores, source, task.head);
+        source = scores;
+      }
+      arrange_row(query, count, row, source, kIsInt8 ? padded_ : head_size_, padded_);
+    }
+    attend_segment(task, task.first_segment, query, query_steps, scores, states);
+    for (int segment = task.first_segment + 1; segment < task.end_segment; segment++) {
+      attend_segment(task, segment, query, query_steps, scores, later);
+      merge(states, later, count);
+    }
+    if (task.partial < 0) finish(task, states);
+  }
+
+  // `scores` has room for two [rows][kSegment] arrays.
+  void attend_segment(const Task& task, int segment, const Input* query, const float* query_steps,
+                      float* scores, float* states) const {
+    const Span& span = *task.span;
+    const int count = rows(span), start = segment * kSegment;
+    const int tokens = std::min(kSegment, span.length() - start), blocks = ceil_div(tokens, kBlock);
+    // Few rows read the values as they lie, block by block. Many rows gain more from long products.
+    const int run = count <= 16 ? 1 : kSegmentBlocks;
+    const int32_t* table = span.blocks + segment * kSegmentBlocks;
+    if constexpr (kIsInt8) codec_.prefetch(table, blocks, task.head);
+    PieceLines<Stored> lines{list_pieces(task, segment, blocks, run), cache_.half_stride()};
+    for (int block = 0; block < blocks; block++) {
+      const Grid own{scores + block * kBlock, kSegment};
+      multiply(own, own, query, count, lines, padded_ / 2);
+    }
+
+    // float32 weights replace their scores; narrower ones go to the second array.
+    auto* weights = reinterpret_cast<Input*>(scores + (sizeof(Input) < 4 ? count * kSegment : 0));
+    for (int row = 0; row < count; row++) {
+      const int visible = std::min(tokens, span.position + row / group_ + 1 - start);
+      float *own = scores + row * kSegment, *state = states + row * state_size_;
+      if constexpr (kIsInt8) codec_.decode_scores(own, query_steps[row], table, blocks, task.head);
+      weigh(own, visible, blocks * kBlock, state);
+      if constexpr (kIsInt8)
+        step(state) =
+            codec_.encode_weights(weights + row * kSegment, own, table, blocks, task.head);
+      else if constexpr (sizeof(Input) < 4)
+        for (int i = 0; i < blocks * kBlock; i++)
+          weights[row * kSegment + i] = narrow<Input>(own[i]);
+    }
+    for (int done = 0; done < tokens; done += run * kBlock)
+      for (int piece = 0; piece < cache_.pieces; piece++) {
+        const Grid own{states + piece * kPanel, state_size_};
+        multiply_chunk(Sums{done ? own : Grid{}, own}, weights + done, count, lines,
+                       ceil_div(std::min(tokens - done, run * kBlock), 2));
+      }
+    if constexpr (kIsInt8)
+      for (int row = 0; row < count; row++, states += state_size_)
+        for (int i = 0; i < padded_; i += kLanes)
+          store(states + i, to_floats(load<Ints>(states + i)) * step(states));
+  }
+
+  // The segment's pieces in the order of their use, then the start of the next segment.
+  const Stored* const* list_pieces(const Task& task, int segment, int blocks, int run) const {
+    thread_local std::vector<const Stored*> list;
+    list.resize(2 * kSegmentBlocks * cache_.pieces + kAhead);
+    const Stored** next = list.data();
+    const int32_t* table = task.span->blocks + segment * kSegmentBlocks;
+    for (int block = 0; block < blocks; block++)
+      for (int piece = 0; piece < cache_.pieces; piece++)
+        *next++ = cache_.keys(table[block], task.head, piece);
+    for (int first = 0; first < blocks; first += run)
+      for (int piece = 0; piece < cache_.pieces; piece++)
+        for (int block = first; block < std::min(blocks, first + run); block++)
+          *next++ = cache_.values(table[block], task.head, piece);
+    const int upcoming = table[segment + 1 < task.span->segments() ? kSegmentBlocks : 0];
+    for (int i = 0; i < kAhead; i++) *next++ = cache_.keys(upcoming, task.head, i % cache_.pieces);
+    return list.data();
+  }
+
+  // Softmax in place, without its division. Tokens from `visible` to `width` get a weight of zero.
+  void weigh(float* scores, int visible, int width, float* state) const {
+    std::fill(scores + visible, scores + width, -INFINITY);
+    Floats largest = splat(-INFINITY), total{};
+    for (int i = 0; i < width; i += kLanes) largest = max_of(largest, load(scores + i));
+    const float most = max_lanes(largest), scale = scale_;
+    for (int i = 0; i < width; i += kLanes) {
+      const Floats weight = exp_negative((load(scores + i) - most) * scale);
+      total += weight;
+      store(scores + i, weight);
+    }
+    peak(state) = most;
+    mass(state) = sum_lanes(total);
+  }
+
+  void merge(float* states, float* later, int count) const {
+    for (int row = 0; row < count; row++, states += state_size_, later += state_size_) {
+      const float most = std::max(peak(states), peak(later));
+      const Floats fade = exp_negative(Floats{peak(states) - most, peak(later) - most} * scale_);
+      for (int i = 0; i < padded_; i += kLanes)
+        store(states + i,
+              multiply_add(load(states + i), splat(fade[0]), load(later + i) * fade[1]));
+      mass(states) = mass(states) * fade[0] + mass(later) * fade[1];
+      peak(states) = most;
+    }
+  }
+
+  void finish(const Task& task, float* states) const {
+    for (int row = 0; row < rows(*task.span); row++, states += state_size_) {
+      float* target = out_ + query_row(task, row) * head_size_;
+      const float share = 1 / mass(states);
+      if constexpr (kIsInt8) codec_.decode_values(states, task.head);
+      for (int i = 0; i < head_size_; i++) target[i] = states[i] * share;
+    }
+  }
+
+  const KvCache<Stored> cache_;
+  const Int8Codec codec_;
+  const Rows queries_;
+  float* const out_;
+  const int heads_, group_, head_size_, padded_, state_size_;
+  const float scale_;
+};
+
+}  // namespace
+
+void paged_attention(const Tensor& out, const Tensor& cache, const Tensor& scales,
+                     const Tensor& balance, const Tensor& query, const Tensor& key,
+                     const Tensor& value, const Tensor& positions, const Tensor& starts,
+                     const Tensor& block_tables, float scale) {
+  require(query.rank == 3 && cache.rank == 5 && query.rows() >= query.shape[0] && scale > 0,
+          "paged_attention: expected [tokens, heads, head_size], a cache and a positive scale");
+  const int64_t tokens = query.shape[0], kv_heads = cache.shape[1], head_size = query.width();
+  require(kv_heads > 0 && query.shape[1] % kv_heads == 0 && positions.has_shape({tokens}) &&
+              key.has_shape({tokens, kv_heads, head_size}) && value.has_shape_of(key) &&
+              out.has_shape({tokens, query.shape[1] * head_size}) &&
+              cache.has_shape({cache.shape[0], kv_heads, 2, kBlock,
+                               round_up(head_size, cache.holds<int8_t>() ? kRotation : kPanel)}),
+          "paged_attention: shapes do not agree");
+  const std::vector<Span> spans = find_spans(positions, starts, block_tables, cache.shape[0]);
+  const auto run = [&](const auto& attention) {
+    // Everything is written first: a sequence may read blocks that another fills in this step.
+    attention.write(spans, Rows(key), Rows(value));
+    attention.attend(spans);
+  };
+  if (cache.holds<int8_t>())
+    run(Attention<int8_t>(out, cache, query, scale,
+                          Int8Codec::of(cache, scales, balance, head_size)));
+  else if (cache.holds<Bf16>())
+    run(Attention<Bf16>(out, cache, query, scale));
+  else
+    run(Attention<float>(out, cache, query, scale));
+}

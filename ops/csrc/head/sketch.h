@@ -1,0 +1,34 @@
+// The head's weight in int8, with bounds on what that loses. head.cpp has s, q and e.
+#pragma once
+#include "matmul/packed.h"
+
+using SketchLines = DealtLines<Line<int8_t>, kLineSize>;
+
+struct SketchHeader {
+  float scale[kPanel];  // s
+  float error[kPanel];  // at least |e|
+  float norm[kPanel];   // at least |w| and |s q|
+};
+
+// The sketch's bytes: the streams of lines, then a header for each panel.
+struct Sketch {
+  uint8_t* data;
+  int64_t lines, stride;
+
+  Sketch(uint8_t* data, const Packed& weight)
+      : data(data),
+        lines(weight.lines()),
+        stride(stream_stride(weight.panels() * lines * SketchLines::kStreamBytes)) {}
+  int64_t header_offset(int64_t panel) const {
+    return SketchLines::kStreams * stride + panel * sizeof(SketchHeader);
+  }
+  SketchHeader& header(int64_t panel) const {
+    return *reinterpret_cast<SketchHeader*>(data + header_offset(panel));
+  }
+  uint8_t* line(int64_t panel, int64_t index) const {
+    return data + SketchLines::offset_of(panel * lines + index, stride);
+  }
+};
+
+// A norm from its sum of squares, raised past any rounding or underflow in that sum.
+inline float safe_norm(double squares) { return std::sqrt(squares) * 1.002 + 1e-15; }

@@ -1,0 +1,78 @@
+// Linear on a quantized weight. Each chunk of a row of x is rounded to int8 in steps of its own,
+// so a row's bits do not depend on the other rows.
+#include "kernels.h"
+#include "matmul/quantized.h"
+#include "matmul/row_blocks.h"
+
+namespace {
+
+struct ChunkTerms {
+  float step;
+  int32_t offset;  // undoes the 128 in each weight's byte
+};
+
+void quantize_row(const RowBlocks<int8_t>& blocks, int64_t row, ChunkTerms* terms, int64_t rows,
+                  const float* x, const Quantized& weight) {
+  thread_local Scratch scratch;
+  float* steps = scratch.floats(weight.padded);
+  fill_rotated(steps, weight.inputs, [&](int64_t i) { return x[i] * weight.balance[i]; });
+  for (int64_t chunk = 0; chunk < weight.chunks; chunk++) {
+    float* own = steps + chunk * kChunk;
+    const float step = to_steps<true>(own, weight.chunk_size(chunk), 127);
+    Floats sum{};
+    for (int i = 0; i < weight.chunk_size(chunk); i += kLanes) sum += load(own + i);
+    terms[chunk * rows + row] = {step, int32_t(-128 * sum_lanes(sum))};
+  }
+  blocks.set_row(row, steps);
+}
+
+// Scales one chunk's integer dot products, and adds them to the sums of the chunks before.
+struct ScaledSums {
+  Sums sums;
+  const ChunkTerms* terms;  // [row]
+  const float* scales;      // [column]
+  Floats first(int row, int) const { return Floats(terms[row].offset - Ints{}); }
+  void save(int row, int column, Floats dots) const {
+    sums.save(row, column,
+              multiply_add(to_floats(Ints(dots)), load(scales + column) * terms[row].step,
+                           sums.first(row, column)));
+  }
+};
+
+}  // namespace
+
+void integer_linear(const Tensor& out, const Tensor& x, const Tensor& codes, const Tensor& groups,
+                    const Tensor& scales, const Tensor& balance, const Tensor& bias) {
+  const Quantized weight(codes, groups, scales, balance, out.width());
+  const Rows inputs(x);
+  const int64_t rows = x.rows();
+  require(x.width() == weight.inputs && out.rows() == rows, "linear: shapes do not agree");
+  const Results results(out, bias);
+  if (rows == 0) return;
+
+  thread_local Scratch scratch;
+  const RowBlocks<int8_t> blocks(rows, weight.padded, scratch);
+  std::vector<ChunkTerms> terms(weight.chunks * rows);
+  parallel_rows(rows, weight.inputs, [&](int64_t row) {
+    std::vector<float> spare;
+    quantize_row(blocks, row, terms.data(), rows, inputs.read(row, spare), weight);
+  });
+  results.fill(blocks, [&](Grid result, Grid work, int64_t block, int64_t panel) {
+    const auto run = [&](auto lines) {
+      const int height = blocks.height(block);
+      for (int64_t chunk = 0; chunk < weight.chunks; chunk++) {
+        const ScaledSums sums{{chunk ? work : Grid{}, chunk + 1 < weight.chunks ? work : result},
+                              &terms[chunk * rows + blocks.first_row(block)],
+                              weight.scales_of(panel, chunk)};
+        prefetch<kUnitBytes>(sums.scales + kPanel);
+        multiply_chunk(sums, blocks.data(block) + chunk * height * kChunk, height, lines,
+                       weight.chunk_size(chunk) / 4);
+      }
+    };
+    const Streams<Int8Lines::kStreams> streams{weight.codes_of(panel), weight.stride};
+    if (weight.groups)
+      run(Int4Lines{streams, weight.groups_of(panel)});
+    else
+      run(Int8Lines{streams});
+  });
+}

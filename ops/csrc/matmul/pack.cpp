@@ -1,0 +1,151 @@
+// Writing the format of packed.h, and reading rows back from it.
+#include <array>
+#include <numeric>
+#include <utility>
+
+#include "kernels.h"
+#include "matmul/packed.h"
+#include "threads.h"
+
+namespace {
+
+Packed describe(const Tensor& weight) {
+  require(weight.rank == 2 && weight.shape[0] > 0 && weight.shape[1] > 0, "a weight is a matrix");
+  return {Packed::kMagic, weight.shape[0], weight.shape[1], weight.holds<Bf16>()};
+}
+
+int64_t notes_capacity(const Packed& packed) {
+  return CompactLines::notes_bytes(packed.lines()) + packed.lines() / 2 * kLineSize;
+}
+
+// Transposes a panel's rows into lines. Spare columns repeat the last row, so they compress too.
+template <class Stored>
+void gather_lines(Stored* lines, const Stored* weight, const Packed& packed, int64_t panel) {
+  const int64_t pairs = packed.inputs / 2;
+  std::fill(lines + pairs * kLineSize, lines + packed.lines() * kLineSize, Stored{});
+  for (int64_t start = 0; start <= pairs; start += 64)
+    for (int column = 0; column < kPanel; column++) {
+      const Stored* row =
+          weight + std::min(panel * kPanel + column, packed.outputs - 1) * packed.inputs;
+      for (int64_t line = start; line < std::min(start + 64, pairs); line++)
+        UNROLLED_FOR (int input = 0; input < 2; input++)
+          lines[line * kLineSize + Line<Stored>::index(column, input)] = row[2 * line + input];
+      if (packed.inputs % 2)
+        lines[pairs * kLineSize + Line<Stored>::index(column, 0)] = row[2 * pairs];
+    }
+}
+
+// The window that holds most of a sample of the weights. Any choice is lossless.
+uint8_t choose_base(const Bf16* weights, int64_t count) {
+  std::array<int, 128> seen{};
+  for (int64_t i = 0; i < count; i += 5) seen[weights[i] >> 8 & 127]++;
+  int best = 0, most = 0;
+  for (int base = 0; base <= 120; base++) {
+    const int held = std::accumulate(&seen[base], &seen[base] + 8, 0);
+    if (held > most) best = base, most = held;
+  }
+  return best;
+}
+
+// Splits a line into its low and its high bytes, in the order of `zipped_slot`.
+void split_line(const Bf16* line, uint8_t* __restrict low, uint8_t* __restrict high) {
+  Bf16 ordered[kLineSize];
+  UNROLLED_FOR (int i = 0; i < kLineSize; i += 8)
+    std::copy_n(line + i, 8, ordered + zipped_slot(i));
+  for (int i = 0; i < kLineSize; i++) low[i] = ordered[i], high[i] = ordered[i] >> 8;
+}
+
+// False if a weight lies outside the window.
+bool to_nibbles(uint8_t* __restrict target, const uint8_t (&high)[2][kLineSize], uint8_t base) {
+  uint8_t offsets_seen = 0;
+  for (int i = 0; i < kLineSize; i++) {
+    const uint8_t first = (high[0][i] & 127) - base, second = (high[1][i] & 127) - base;
+    target[i] = first | (high[0][i] >> 7 << 3) | second << 4 | (high[1][i] & 128);
+    offsets_seen |= first | second;
+  }
+  return offsets_seen < 8;
+}
+
+// Both write a panel's part of the streams, and return how many bytes of `notes` it needs.
+int64_t encode_panel(uint8_t* streams, int64_t stride, uint8_t* notes, const Bf16* lines,
+                     int64_t count) {
+  uint8_t* spill = std::fill_n(notes, CompactLines::notes_bytes(count), 0);
+  const uint8_t base = notes[0] = choose_base(lines, count * kLineSize);
+  for (int64_t pair = 0; pair < count / 2; pair++, streams += kLineSize) {
+    uint8_t high[2][kLineSize];
+    for (int i = 0; i < 2; i++)
+      split_line(lines + (2 * pair + i) * kLineSize, streams + i * stride, high[i]);
+    if (to_nibbles(streams + 2 * stride, high, base)) continue;
+    notes[8 + pair / 8] |= 1 << pair % 8;
+    std::copy_n(high[0], kLineSize, streams + 2 * stride);
+    spill = std::copy_n(high[1], kLineSize, spill);
+  }
+  return spill - notes;
+}
+
+int64_t encode_panel(uint8_t* streams, int64_t stride, uint8_t*, const float* lines,
+                     int64_t count) {
+  for (int64_t line = 0; line < count; line++)
+    std::memcpy(streams + FloatLines::offset_of(line, stride), lines + line * kLineSize,
+                kLineSize * sizeof(float));
+  return 0;
+}
+
+template <class Stored>
+int64_t pack_panels(uint8_t* target, const Stored* weight, const Packed& packed) {
+  auto* offsets = reinterpret_cast<int64_t*>(target + sizeof(Packed));
+  int64_t end = packed.streams_end();
+#pragma omp parallel
+  {
+    std::vector<Stored> lines(packed.lines() * kLineSize);
+    std::vector<uint8_t> notes(notes_capacity(packed));
+#pragma omp for schedule(static)
+    for (int64_t panel = 0; panel < packed.panels(); panel++) {
+      gather_lines(lines.data(), weight, packed, panel);
+      const int64_t size = encode_panel(target + packed.panel_offset(panel), packed.stride(),
+                                        notes.data(), lines.data(), packed.lines());
+#pragma omp critical
+      offsets[panel] = std::exchange(end, end + size);
+      std::memcpy(target + offsets[panel], notes.data(), size);
+    }
+  }
+  return end;
+}
+
+}  // namespace
+
+int64_t packed_capacity(const Tensor& weight) {
+  const Packed packed = describe(weight);
+  return packed.streams_end() + (packed.is_bf16 ? packed.panels() * notes_capacity(packed) : 0);
+}
+
+int64_t pack_weight(const Tensor& packed, const Tensor& weight) {
+  require(packed.has_shape({packed_capacity(weight)}),
+          "pack_weight: the buffer has the wrong size");
+  const Packed header = describe(weight);
+  uint8_t* target = packed.dense<uint8_t>();
+  store(target, header);
+  if (header.is_bf16) return pack_panels(target, weight.dense<Bf16>(), header);
+  return pack_panels(target, weight.dense<float>(), header);
+}
+
+void unpack_rows(const Tensor& out, const Tensor& packed, const Tensor& ids) {
+  const Packed& weight = Packed::of(packed);
+  const int64_t count = ids.width();
+  require(ids.rank == 1 && out.has_shape({count, weight.inputs}),
+          "unpack_rows: shapes do not agree");
+  const int32_t* id = ids.dense<int32_t>();
+  for (int64_t i = 0; i < count; i++)
+    require(id[i] >= 0 && id[i] < weight.outputs, "unpack_rows: an id is out of range");
+  float* results = out.dense<float>();
+  weight.with_format([&]<class Lines>() {
+    parallel_for(count, [&](int64_t i) {
+      const int column = id[i] % kPanel;
+      float *next = results + i * weight.inputs, *end = next + weight.inputs;
+      weight.panel<Lines>(id[i] / kPanel).each(weight.lines(), [&](const auto& line) {
+        for (int input = 0; input < 2 && next < end; input++)
+          *next++ = line.exact(input, column / kLanes)[column % kLanes];
+      });
+    });
+  });
+}

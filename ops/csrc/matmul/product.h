@@ -1,0 +1,203 @@
+// The one matrix product behind linear, attention and the head.
+//
+// Inputs are broadcast across a panel's columns, so each result is one running sum in input order.
+// Its bits cannot depend on the number of rows, the tiling or the threads.
+#pragma once
+#include "matmul/lines.h"
+
+constexpr int kChunk = 256;  // inputs taken at a time, to stay in the L1 cache
+constexpr int kChunkLines = kChunk / 2;
+
+// Rows of numbers in memory. By default, zeros.
+struct Grid {
+  alignas(64) static inline float zeros[kPanel];
+  float* values = zeros;
+  int64_t stride = 0;
+  float* at(int row, int column) const { return values + row * stride + column; }
+};
+
+// Where a product's sums come from, and where they go.
+struct Sums {
+  Grid source, target;
+  Floats first(int row, int column) const { return load(source.at(row, column)); }
+  void save(int row, int column, Floats sums) const { store(target.at(row, column), sums); }
+};
+
+template <class Math, int Rows, int Vectors>
+struct Tile {
+  using Input = typename Math::Input;
+  static constexpr int kStepInputs = 4 / sizeof(Input);
+  typename Math::Sum sums[Rows][Vectors];
+  int top, left;
+
+  ALWAYS_INLINE Tile(const auto source, int top, int left) : top(top), left(left) {
+    UNROLLED_FOR (int row = 0; row < Rows; row++)
+      UNROLLED_FOR (int v = 0; v < Vectors; v++)
+        sums[row][v] = typename Math::Sum(source.first(top + row, left + v * kLanes));
+  }
+
+  ALWAYS_INLINE void step(const Input* x, const auto& operand) {
+    Floats operands[Vectors];
+    UNROLLED_FOR (int v = 0; v < Vectors; v++) operands[v] = operand(v);
+    UNROLLED_FOR (int row = 0; row < Rows; row++) {
+      const Floats input = Floats(load<uint32_t>(x + row * kChunk) - Words{});
+      UNROLLED_FOR (int v = 0; v < Vectors; v++)
+        sums[row][v] = Math::accumulate(operands[v], input, sums[row][v]);
+    }
+  }
+
+  ALWAYS_INLINE void save(const auto& target) const {
+    UNROLLED_FOR (int row = 0; row < Rows; row++)
+      UNROLLED_FOR (int v = 0; v < Vectors; v++)
+        target.save(top + row, left + v * kLanes, Floats(sums[row][v]));
+  }
+};
+
+// Calls run.operator()<rows>() with 1 <= rows <= Most as a constant.
+template <int Most>
+ALWAYS_INLINE inline void with_rows(int rows, const auto& run) {
+  if (rows == Most)
+    run.template operator()<Most>();
+  else if constexpr (Most > 1)
+    with_rows<Most - 1>(rows, run);
+}
+
+// Few rows: memory is the limit, so each line is used as it arrives.
+template <int Rows, class Lines, class Math = typename Lines::Math>
+void multiply_direct(const auto& sums, const typename Math::Input* x, Lines& source, int count) {
+  Tile<Math, Rows, kPanelVectors> tile(sums, 0, 0);
+  Lines lines = source;  // a copy stays in registers
+  lines.each(count, [&](const auto& line) ALWAYS_INLINE {
+    UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, x += tile.kStepInputs)
+      tile.step(x, [&](int v) ALWAYS_INLINE { return line.operand(step, v); });
+  });
+  source = lines;
+  tile.save(sums);
+}
+
+// What a strip holds for each line and vector: every step's operand, ready for use...
+template <class Math>
+struct ReadyOperands {
+  static constexpr int kSlots = Math::kSteps;
+  static Floats keep(const auto& line, int slot, int vector) { return line.operand(slot, vector); }
+  static Floats operand(const Floats* slots, int step) { return slots[2 * step]; }
+};
+
+// ...or the bfloat16 pairs. Widening them in each tile is cheaper when the tiles are few.
+struct Bf16Pairs {
+  static constexpr int kSlots = 1;
+  static Floats keep(const auto& line, int, int vector) { return Floats(line.pairs[vector]); }
+  // Volatile, so that each step loads the pairs again: a tile has no registers to keep them in.
+  static Floats operand(const volatile Floats* slots, int step) {
+    return Bf16Math::operand(Words(*slots), step);
+  }
+};
+
+constexpr int kStrips = kPanelVectors / 2;
+constexpr int kLinesPerFetch = 4;
+
+// One tile against a strip, [line][slot][2], while fetching its share of `ahead`.
+template <class Math, class Strip, int Rows, int StreamCount>
+__attribute__((noinline)) void multiply_tile(const auto& sums, int top, int left,
+                                             const typename Math::Input* x, const Floats* strip,
+                                             int count, Streams<StreamCount> ahead,
+                                             int ahead_step) {
+  Tile<Math, Rows, 2> tile(sums, top, left);
+  const auto take_line = [&]() ALWAYS_INLINE {
+    UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, x += tile.kStepInputs)
+      tile.step(x, [&](int v) ALWAYS_INLINE { return Strip::operand(strip + v, step); });
+    strip += 2 * Strip::kSlots;
+  };
+  for (; count >= kLinesPerFetch; count -= kLinesPerFetch, ahead.next += ahead_step) {
+    ahead.prefetch(0);
+    UNROLLED_FOR (int line = 0; line < kLinesPerFetch; line++) take_line();
+  }
+  for (; count > 0; count--) take_line();
+  tile.save(sums);
+}
+
+// Many rows: arithmetic is the limit, so the lines are decoded once, into strips two vectors
+// wide, and the next ones are fetched from memory while these are used. The first DirectRows
+// are computed during the decoding, which pays where a strip is a whole panel.
+template <class Strip, int DirectRows, class Lines, class Math = typename Lines::Math>
+void multiply_staged(const auto& sums, const typename Math::Input* x, int rows, Lines& source,
+                     int count) {
+  Floats strips[kStrips][kChunkLines * Strip::kSlots * 2];
+  const int rest = rows - DirectRows, tiles = ceil_div(rest, kTileRows);
+  const int taller = rest % tiles, least = rest / tiles;
+  const int ahead_step =
+      ceil_div(Lines::kStreamBytes * kLinesPerFetch, tiles * kStrips + (DirectRows > 0));
+  Lines lines = source;
+  auto early = lines.upcoming();
+  early.next += count * Lines::kStreamBytes;
+  Tile<Math, DirectRows, kPanelVectors> direct(sums, 0, 0);
+  const auto* inputs = x;
+  unsigned filled = 0;
+  lines.each(count, [&](const auto& line) ALWAYS_INLINE {
+    if (DirectRows && filled % (2 * Strip::kSlots * kLinesPerFetch) == 0)
+      early.prefetch(0), early.next += ahead_step;
+    UNROLLED_FOR (int slot = 0; slot < Strip::kSlots; slot++, filled += 2)
+      UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
+        strips[v / 2][filled + v % 2] = Strip::keep(line, slot, v);
+    UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, inputs += direct.kStepInputs)
+      direct.step(inputs, [&](int v) ALWAYS_INLINE { return line.operand(step, v); });
+  });
+  source = lines;
+  direct.save(sums);
+
+  auto ahead = lines.upcoming();
+  if (DirectRows) ahead.next += ahead_step * count / kLinesPerFetch;
+  for (int strip = 0; strip < kStrips; strip++)
+    for (int tile = 0, row = DirectRows; tile < tiles; tile++) {
+      const int height = least + (tile < taller);
+      with_rows<kTileRows>(height, [&]<int Rows>() {
+        multiply_tile<Math, Strip, Rows>(sums, row, strip * 2 * kLanes, x + row * kChunk,
+                                         strips[strip], count, ahead, ahead_step);
+      });
+      row += height;
+      ahead.next += ahead_step * count / kLinesPerFetch;
+    }
+}
+
+// One chunk of x, [rows][kChunk], times the next `count` lines of a panel. `sums` is like Sums.
+template <class Lines>
+ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Lines::Math::Input* x,
+                                         int rows, Lines& lines, int count) {
+  using Ready = ReadyOperands<typename Lines::Math>;
+  using FewTiles =
+      std::conditional_t<std::is_same_v<typename Lines::Each, Line<Bf16>>, Bf16Pairs, Ready>;
+  if (rows <= kDirectRows)
+    with_rows<kDirectRows>(
+        rows, [&]<int Rows>() ALWAYS_INLINE { multiply_direct<Rows>(sums, x, lines, count); });
+  else if (rows <= 3 * kTileRows)
+    multiply_staged<FewTiles, kStrips == 1 ? kDirectRows : 0>(sums, x, rows, lines, count);
+  else
+    multiply_staged<Ready, 0>(sums, x, rows, lines, count);
+}
+
+// result[rows][kPanel] = x, which is [chunk][rows][kChunk], times the next `count` lines.
+// The sums wait in `work` between chunks.
+template <class Lines>
+void multiply(Grid result, Grid work, const typename Lines::Math::Input* x, int rows, Lines& lines,
+              int count) {
+  for (int done = 0; done < count; done += kChunkLines, x += rows * kChunk)
+    multiply_chunk(Sums{done ? work : Grid{}, done + kChunkLines < count ? work : result}, x, rows,
+                   lines, std::min(count - done, kChunkLines));
+}
+
+template <class Input>
+struct Narrow {
+  Input operator()(float value) const { return narrow<Input>(value); }
+};
+
+// Puts one row of x where `multiply` reads it, converted, and padded with zeros to `padded`.
+template <class Input, class Convert = Narrow<Input>>
+void arrange_row(Input* x, int rows, int row, const float* source, int64_t width, int64_t padded,
+                 const Convert& convert = {}) {
+  for (int64_t start = 0; start < padded; start += kChunk) {
+    Input* target = x + start * rows + row * kChunk;
+    const int64_t known = std::clamp<int64_t>(width - start, 0, kChunk);
+    for (int64_t i = 0; i < known; i++) target[i] = convert(source[start + i]);
+    std::fill(target + known, target + std::min<int64_t>(padded - start, kChunk), Input{});
+  }
+}

@@ -1,0 +1,1 @@
+"""How weights and the KV cache are stored: one class for each format."""

@@ -1,0 +1,120 @@
+"""A weight matrix in 8 or 4 bits. csrc/matmul/quantized.h describes its tensors."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corelm.configs.errors import StartError
+from corelm.ops.formats.rounding import (
+    ROTATION,
+    SLICE,
+    balance,
+    column_sizes,
+    mixed_signs,
+    rotate,
+    to_steps,
+)
+from corelm.ops.runtime.memory import reserve
+
+PANEL, CHUNK, STREAMS = 32, 256, 4
+HADAMARD = rotate(torch.eye(ROTATION))
+# Twice what rounding to so many bits costs, as a share of a row's length.
+MOST_ERROR = {8: 0.02, 4: 0.18}
+
+
+class QuantizedWeight:
+    """`weight - centre`. Its product rounds x to int8 too. Both forms read the same bytes."""
+
+    def __init__(
+        self,
+        kernels: Any,
+        weight: Tensor,
+        bits: int,
+        input_sizes: Tensor | None,
+        centre: Tensor | None = None,
+    ) -> None:
+        self.kernels, self.bits = kernels, bits
+        self.outputs, inputs = weight.shape
+        input_sizes = torch.ones(inputs) if input_sizes is None else input_sizes
+        centre = torch.zeros(inputs) if centre is None else centre
+        weight_sizes = column_sizes(weight, centre, input_sizes)
+        self.balance = balance(input_sizes, weight_sizes) * mixed_signs(inputs)
+        panels, blocks = math.ceil(self.outputs / PANEL), math.ceil(inputs / ROTATION)
+        self._stream_bytes = panels * PANEL * blocks * ROTATION * bits // 8 // STREAMS
+        size = STREAMS * kernels.stream_stride(self._stream_bytes)
+        self.codes = reserve(size, huge_bytes=size).view(STREAMS, -1)
+        groups = (panels, blocks, PANEL, 4) if bits == 4 else (0,)
+        self.groups = torch.empty(groups, dtype=torch.uint8)
+        self.scales = torch.empty(panels, math.ceil(inputs / CHUNK), PANEL)
+        tensors = self.codes, self.groups, self.scales, self.balance
+        kernels.quantize_weight(*tensors, weight.contiguous(), centre)
+        self._check_against(weight, centre)
+
+    def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
+        self.kernels.integer_linear(
+            out, x, self.codes, self.groups, self.scales, self.balance, bias
+        )
+
+    def native_product(self, x: Tensor) -> Tensor:
+        chunks = [to_steps(part, 127, True) for part in rotate(x * self.balance).split(CHUNK, 1)]
+        rounded = torch.cat([whole * step for whole, step in chunks], dim=1)
+        count = max(1, SLICE // rounded.shape[1] // PANEL)
+        parts = []
+        for first in range(0, len(self.scales), count):
+            whole, scales = self._read(slice(first, first + count), slice(None))
+            parts.append(rounded @ (whole * scales).flatten(2).flatten(0, 1).T)
+        return torch.cat(parts, dim=1)[:, : self.outputs]
+
+    def rows(self, ids: Tensor) -> Tensor:
+        whole, scales = self._read(ids[:, None] // PANEL, ids[:, None] % PANEL)
+        # Sums of small whole numbers are exact, so their order cannot matter.
+        return (whole @ HADAMARD * scales).flatten(1)[:, : len(self.balance)] * self.balance
+
+    def _read(self, panels: slice | Tensor, columns: slice | Tensor) -> tuple[Tensor, Tensor]:
+        """Rotated weights as whole numbers [panels, columns, blocks, ROTATION], and scales."""
+        codes = self.codes[:, : self._stream_bytes].view(STREAMS, len(self.scales), -1, PANEL, 4)
+        codes = codes.permute(1, 3, 2, 0, 4)[panels, columns]
+        if self.bits == 4:
+            grids = self.groups.transpose(1, 2)[panels, columns].flatten(2)
+            nibbles = torch.cat([codes & 15, codes >> 4], dim=-1).flatten(3)
+            codes = grids[..., 1::2, None] + grids[..., 0::2, None] * nibbles
+        whole = codes.flatten(2).unflatten(2, (-1, ROTATION)) - 128.0
+        scales = self.scales.transpose(1, 2)[panels, columns]
+        return whole, scales.repeat_interleave(CHUNK // ROTATION, 2)[..., : whole.shape[2], None]
+
+    def _check_against(self, weight: Tensor, centre: Tensor) -> None:
+        """The native form would repeat a fault of the quantizer, so it is checked here."""
+        ids = torch.linspace(0, self.outputs - 1, 12).int()
+        exact = (weight[ids] - centre) / self.balance
+        errors = (self.rows(ids) / self.balance - exact).norm(dim=1)
+        if (errors > MOST_ERROR[self.bits] * exact.norm(dim=1) + 1e-20).any():
+            raise StartError(
+                f"rounding a weight to {self.bits} bits went wrong: try --isa portable, or leave "
+                "--quantization out. Please report this, with your CPU and model."
+            )
+
+
+class CentredWeight:
+    """For a vocabulary, whose rows have much in common. That part is rounded apart from the rest,
+    so its error moves all of a token's logits alike, and leaves their softmax unchanged.
+    """
+
+    def __init__(self, kernels: Any, weight: Tensor, bits: int, input_sizes: Tensor | None) -> None:
+        # Any row near the mean will do. numpy's bits do not depend on the number of threads.
+        self.centre = torch.from_numpy(weight[::32].float().numpy().mean(axis=0))
+        self.shared = QuantizedWeight(kernels, self.centre[None], bits, input_sizes)
+        self.rest = QuantizedWeight(kernels, weight, bits, input_sizes, self.centre)
+
+    def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
+        shift = out.new_empty(len(out), 1)
+        self.shared.multiply(shift, x, torch.empty(0))
+        self.rest.multiply(out, x, bias)
+        out += shift
+
+    def native_product(self, x: Tensor) -> Tensor:
+        return self.rest.native_product(x) + self.shared.native_product(x)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.rest.rows(ids) + self.centre

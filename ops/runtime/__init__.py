@@ -1,0 +1,1 @@
+"""How kernels are chosen, loaded, called and recorded, and the memory that they use."""

@@ -1,0 +1,61 @@
+"""What every request meets first: its id, the API key, and the limits on queue and body."""
+
+import hmac
+import uuid
+from contextlib import ExitStack, suppress
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from corelm.configs.api import ApiConfig
+from corelm.configs.errors import RequestError
+from corelm.server.api.http.body_limits import read_body
+from corelm.server.api.http.errors import error_response
+from corelm.server.api.http.queue_limits import Admission
+
+OPEN_PATHS = ("/", "/health", "/metrics")  # all others need the key
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: ApiConfig, admission: Admission) -> None:
+        self.app = app
+        self.admission = admission
+        self.keys = [key.encode() for key in settings.api_key]
+        self.returns_id = settings.enable_request_id_headers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        state = request.state
+        state.given_id = request.headers.get("x-request-id")
+        state.id = state.given_id or uuid.uuid4().hex
+        scope["query_string"] = b""  # no route reads it, and a key in it would reach the log
+        unread: list[Message] = []
+
+        async def replayed() -> Message:
+            return unread.pop() if unread else await receive()
+
+        async def labelled(message: Message) -> None:
+            if self.returns_id and message["type"] == "http.response.start":
+                label = b"x-request-id", state.id.encode("latin-1")
+                message = {**message, "headers": [*message["headers"], label]}
+            await send(message)
+
+        with ExitStack() as held, suppress(ClientDisconnect):
+            try:
+                self._check_key(request)
+                if request.method == "POST":
+                    state.ticket = held.enter_context(self.admission.ticket())
+                    body = await read_body(request, state.ticket)
+                    unread.append({"type": "http.request", "body": body})
+            except RequestError as error:
+                return await error_response(error)(scope, receive, labelled)
+            await self.app(scope, replayed, labelled)
+        return None
+
+    def _check_key(self, request: Request) -> None:
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", "")) or "/"
+        if not self.keys or (path in OPEN_PATHS and request.method != "POST"):
+            return
+        scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+        if scheme.lower() != b"bearer" or not any(hmac.compare_digest(key, k) for k in self.keys):
+            raise RequestError("send Authorization: Bearer YOUR_API_KEY", status=401)

@@ -1,0 +1,118 @@
+"""A body for /v1/responses, and the chat request that means the same."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from corelm.server.api.openai.chat_input import ChatBody
+from corelm.server.api.openai.fields import Body, GenerationBody, Json
+from corelm.server.chat.messages import MAX_MESSAGES, Part
+
+# Sampling fields that vLLM takes here too, with chat's meaning.
+SHARED_FIELDS = GenerationBody.model_fields.keys() - {"stream_options"}
+SHARED_FIELDS |= {"chat_template_kwargs", "parallel_tool_calls"}
+
+
+# What errors should call chat's fields.
+OWN_NAMES = {
+    "messages": "input",
+    "prompt": "input",
+    "max_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+}
+
+
+class Item(Body):
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    role: str = "user"
+    content: str | list[Part] | None = None
+    summary: list[Part] = Field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    arguments: str = ""
+    output: str | list[Part] = ""
+
+
+class Text(Body):
+    not_implemented = {"verbosity": "medium"}
+    format: Json = Field(default_factory=lambda: {"type": "text"})
+
+
+class Reasoning(Body):
+    effort: str | None = None
+
+
+class ResponsesBody(Body, extra="allow"):
+    # Most of these need storage.
+    not_implemented = (
+        GenerationBody.not_implemented
+        | dict.fromkeys(["context_management", "conversation", "image", "max_tool_calls"])
+        | dict.fromkeys(["moderation", "previous_response_id", "prompt"])
+        | {"background": False, "top_logprobs": 0, "truncation": "disabled", "n": 1}
+        | dict.fromkeys(["prompt_logprobs", "response_format"])
+        | {"include_reasoning": True, "return_token_ids": False}
+    )
+
+    input: str | Annotated[list[Item], Field(max_length=MAX_MESSAGES)]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: list[Json] = Field(default_factory=list)
+    tool_choice: str | Json = "auto"
+    text: Text = Text()
+    reasoning: Reasoning = Reasoning()
+    metadata: dict[str, str] = Field(default_factory=dict)
+    # There is no encrypted reasoning to add: items carry it in the clear.
+    include: list[Literal["reasoning.encrypted_content"]] = Field(default_factory=list)
+
+    def as_chat(self) -> ChatBody:
+        shared = {k: v for k, v in (self.model_extra or {}).items() if k in SHARED_FIELDS}
+        wanted, choice = self.text.format, self.tool_choice
+        return ChatBody.model_validate(
+            shared
+            | {
+                "messages": self._messages(),
+                "max_tokens": self.max_output_tokens,
+                "tools": [*map(_nested, self.tools)],
+                "tool_choice": choice if isinstance(choice, str) else _nested(choice),
+                "response_format": {"type": wanted.get("type"), "json_schema": wanted},
+                "reasoning_effort": self.reasoning.effort,
+            }
+        )
+
+    def _messages(self) -> list[Json]:
+        messages: list[Json] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+
+        def assistant_turn(lacks: set[str]) -> Json:
+            """Reasoning, text and calls come as items of their own, in that order."""
+            if not messages or messages[-1]["role"] != "assistant" or lacks & messages[-1].keys():
+                messages.append({"role": "assistant"})
+            return messages[-1]
+
+        for item in [Item(content=self.input)] if isinstance(self.input, str) else self.input:
+            if item.type == "function_call":
+                call = {
+                    "id": item.call_id,
+                    "function": {"name": item.name, "arguments": item.arguments},
+                }
+                assistant_turn(set()).setdefault("tool_calls", []).append(call)
+            elif item.type == "function_call_output":
+                messages.append(
+                    {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
+                )
+            elif item.type == "reasoning":
+                parts = item.content or item.summary
+                text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
+                assistant_turn({"reasoning", "content", "tool_calls"})["reasoning"] = text
+            elif item.role == "assistant":
+                assistant_turn({"content", "tool_calls"})["content"] = item.content
+            else:
+                messages.append({"role": item.role, "content": item.content})
+        return messages
+
+
+def _nested(flat: Json) -> Json:
+    """A tool or a choice of tool, in chat's form."""
+    return {"type": flat.get("type"), "function": {k: v for k, v in flat.items() if k != "type"}}

@@ -1,0 +1,63 @@
+"""The routes that only use the tokenizer."""
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from corelm.configs.errors import RequestError
+from corelm.server.api.http.errors import json_response
+from corelm.server.api.openai.fields import Body, TokenIds
+from corelm.server.api.service import ServiceArg
+from corelm.server.chat.messages import MAX_MESSAGES, Message
+from corelm.server.chat.template import Conversation, render
+
+router = APIRouter()
+
+MOST_TOKENS = 1 << 17  # or the context, if that is longer
+
+
+class TokenizeBody(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] = Field(default_factory=list, max_length=MAX_MESSAGES, fail_fast=True)
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+
+@router.post("/tokenize")
+def tokenize(body: TokenizeBody, service: ServiceArg) -> Response:
+    service.check_model(body.model)
+    if (body.prompt is None) == (not body.messages):
+        raise RequestError("send either prompt or messages", "prompt")
+    text = render(service, body) if body.prompt is None else body.prompt
+    limit = service.intake.max_len
+    if service.tokenizer.affordable_end(text, most := max(limit, MOST_TOKENS)) != text:
+        raise RequestError(f"send at most about {most} tokens at a time", "prompt")
+    is_given = "add_special_tokens" in body.model_fields_set
+    ids = service.tokenizer.encode(text, body.add_special_tokens if is_given else not body.messages)
+    names = [*map(service.tokenizer.backend.id_to_token, ids)] if body.return_token_strs else None
+    return json_response(
+        {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": names}
+    )
+
+
+@router.post("/detokenize")
+def detokenize(body: DetokenizeBody, service: ServiceArg) -> Response:
+    service.check_model(body.model)
+    service.intake.check_ids("tokens", body.tokens)
+    return json_response({"prompt": service.tokenizer.decode(body.tokens)})
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: ServiceArg) -> Response:
+    pretrained = service.tokenizer.pretrained
+    info = {
+        f"{kind}_token": getattr(pretrained, f"{kind}_token")
+        for kind in ("bos", "eos", "pad", "unk")
+    }
+    info["tokenizer_class"] = type(pretrained).__name__
+    info["chat_template"] = service.dialect.template or None
+    return json_response(info)

@@ -1,0 +1,137 @@
+"""OpenAI's messages, and their translation into what a chat template understands."""
+
+import json
+from typing import Any, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from corelm.configs.errors import RequestError
+from corelm.server.api.openai.fields import Body, Json
+from corelm.server.chat.dialect import Dialect
+
+MAX_MESSAGES = 10_000
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+TOOLS_PREAMBLE = (
+    "You can call these functions:\n{tools}\n\nTo call one, write:\n"
+    '<tool_call>\n{{"name": ..., "arguments": {{...}}}}\n</tool_call>'
+)
+
+
+class Part(Body):
+    type: str
+    text: str = ""
+    refusal: str = ""
+
+    @model_validator(mode="after")
+    def _has_its_text(self) -> Self:
+        if self.type in TEXT_PARTS and not self.model_fields_set & {"text", "refusal"}:
+            raise ValueError("a text part needs the field text")
+        return self
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str | Json = ""
+
+    def for_template(self, dialect: Dialect) -> Json:
+        """Templates take arguments as an object. Text that is none stays text."""
+        arguments: Any = self.arguments or {}
+        try:
+            parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError):
+            parsed = None
+        if dialect.calls and dialect.calls.lists_arguments:
+            arguments = {"arguments": arguments}
+        return {"name": self.name, "arguments": parsed if isinstance(parsed, dict) else arguments}
+
+
+class CustomCall(Body):
+    name: str
+    input: str
+
+
+class ToolCall(Body):
+    id: str = ""
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
+
+    def for_template(self, dialect: Dialect) -> Json:
+        call = self.function
+        if self.custom:
+            call = FunctionCall(name=self.custom.name, arguments={"input": self.custom.input})
+        if call is None:
+            raise RequestError("each of tool_calls needs a function", "messages")
+        return {"id": self.id, "type": "function", "function": call.for_template(dialect)}
+
+
+class Message(Body):
+    model_config = ConfigDict(extra="allow")  # a template may know more fields
+    not_implemented = {"audio": None}
+
+    role: str
+    content: str | list[Part] = ""
+    refusal: str = ""
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field(default_factory=list)
+    function_call: FunctionCall | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role not in ("assistant", "function") and "content" not in self.model_fields_set:
+            raise ValueError("a message needs the field content, and it cannot be null")
+        return self
+
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content or self.refusal
+        if others := [part.type for part in self.content if part.type not in TEXT_PARTS]:
+            raise RequestError(f"only text is implemented: remove the {others[0]} part", "messages")
+        return "\n".join(part.text or part.refusal for part in self.content)
+
+
+def for_template(messages: list[Message], tools: list[Json], dialect: Dialect) -> list[Json]:
+    turns = [_turn(message, dialect) for message in messages]
+    instructions = [turn["content"] for turn in turns if turn["role"] == "system"]
+    if instructions and dialect.has_one_system_message:
+        turns = [turn for turn in turns if turn["role"] != "system"]
+        turns.insert(0, {"role": "system", "content": "\n\n".join(instructions)})
+    if dialect.knows_tools:
+        return turns
+    turns = [_spell_out_tools(turn) for turn in turns]
+    if tools:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
+        turns.insert(0, {"role": "system", "content": system + TOOLS_PREAMBLE.format(tools=listed)})
+    return turns
+
+
+def _turn(message: Message, dialect: Dialect) -> Json:
+    role = message.role
+    if not dialect.knows_role(role):
+        role = {"developer": "system", "function": "tool"}.get(role, role)
+        if role not in ("system", "user", "assistant", "tool"):
+            raise RequestError(
+                f"the role {role[:50]!r} is unknown: use system, user, assistant or tool",
+                "messages",
+            )
+    turn = {**(message.model_extra or {}), "role": role, "content": message.text()}
+    if reasoning := message.reasoning or message.reasoning_content:
+        turn["reasoning_content"] = reasoning
+    calls = message.tool_calls or (
+        [ToolCall(function=message.function_call)] if message.function_call else []
+    )
+    if calls:
+        turn["tool_calls"] = [call.for_template(dialect) for call in calls]
+    return turn
+
+
+def _spell_out_tools(turn: Json) -> Json:
+    """For a template that would drop calls and their results."""
+    if turn["role"] == "tool":
+        return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+    calls = [
+        json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls", ())
+    ]
+    parts = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return turn | {"content": "\n".join(filter(None, parts))}

@@ -1,0 +1,1 @@
+"""Splits a reply as it arrives: one class for each form of tool call."""

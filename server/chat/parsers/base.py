@@ -1,0 +1,146 @@
+"""Splits a model's output into reasoning, content and tool calls, as it arrives.
+
+It takes one character at a time, so where the output was cut cannot change the result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from corelm.server.api.openai.fields import Json
+from corelm.server.text.grammar import Grammar
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+
+class Thinking(Enum):
+    """Where a prompt leaves the model."""
+
+    OFF = "off"
+    MAY_START = "may start"
+    STARTED = "started"
+
+
+@dataclass
+class Piece:
+    kind: str  # reasoning, content, call (the text is its name) or arguments (of the last call)
+    text: str
+
+
+class OutputParser:
+    """Newlines next to a mark belong to the mark. Each form of tool calls is a subclass."""
+
+    open = close = ""  # the marks round a call
+    lists_arguments = False  # so its template cannot write arguments that are no object
+
+    def __init__(self, thinking: Thinking, functions: Sequence[Json] = (), one_call: bool = False):
+        self.calls_made = 0
+        self.is_in_call = False
+        self._functions = functions
+        self._one_call = one_call
+        self._pieces: list[tuple[str, list[str]]] = []
+        self._held = ""
+        self._state: Callable[[], None] = {
+            Thinking.OFF: self._content_start,
+            Thinking.MAY_START: self._undecided,
+            Thinking.STARTED: self._after_mark(self._reasoning),
+        }[thinking]
+
+    @classmethod
+    def call_rule(cls, grammar: Grammar, function: Json) -> str:
+        """The grammar of a valid call, between its marks."""
+        raise NotImplementedError
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._state == self._reasoning
+
+    def feed(self, text: str, is_last: bool = False) -> list[Piece]:
+        self._take(text)
+        if is_last:
+            self._finish()
+        pieces, self._pieces = self._pieces, []
+        return [Piece(kind, "".join(parts)) for kind, parts in pieces]
+
+    def _take(self, text: str) -> None:
+        for character in text:
+            self._held += character
+            self._state()
+
+    def _move_to(self, state: Callable[[], None]) -> None:
+        """Has the new state read what is held."""
+        held, self._held, self._state = self._held, "", state
+        self._take(held)
+
+    def _emit(self, kind: str, text: str) -> None:
+        if kind in ("call", "arguments") and self._one_call and self.calls_made > 1:
+            return
+        if self._pieces and self._pieces[-1][0] == kind != "call":
+            self._pieces[-1][1].append(text)
+        elif text:
+            self._pieces.append((kind, [text]))
+
+    def _reaches(self, mark: str, kind: str) -> bool:
+        """Emits what cannot be the start of `mark`. True once the whole mark has come."""
+        while not mark.startswith(self._held.lstrip("\n")):
+            self._emit(kind, self._held[0])
+            self._held = self._held[1:]
+        if found := self._held.endswith(mark):
+            self._held = ""
+        return found
+
+    def _after_mark(self, state: Callable[[], None]) -> Callable[[], None]:
+        def skip_newlines() -> None:
+            self._held = self._held.lstrip("\n")
+            if self._held:
+                self._move_to(state)
+
+        return skip_newlines
+
+    def _undecided(self) -> None:
+        if self._held.lstrip() == THINK_OPEN:
+            self._held, self._state = "", self._after_mark(self._reasoning)
+        elif not THINK_OPEN.startswith(self._held.lstrip()):
+            self._move_to(self._content_start)
+
+    def _reasoning(self) -> None:
+        if self._reaches(THINK_CLOSE, "reasoning"):
+            self._state = self._after_mark(self._content_start)
+
+    def _content_start(self) -> None:
+        self._move_to(self._content)
+
+    def _content(self) -> None:
+        if not self.open:
+            self._emit("content", self._held)
+            self._held = ""
+        elif self._reaches(self.open, "content"):
+            self._state = self._call_head
+
+    def _call_head(self) -> None:
+        """Reads on from the opening mark. After the arguments comes `_call_tail`."""
+        raise NotImplementedError
+
+    def _begin_call(self, name: str) -> None:
+        self.calls_made += 1
+        self.is_in_call = True
+        self._emit("call", name)
+
+    def _call_tail(self) -> None:
+        self._held = self._held.lstrip("} \t\r\n")
+        if self._held and self._held == self.close:
+            self._held, self._state = "", self._after_mark(self._content)
+        elif not self.close.startswith(self._held):
+            self._move_to(self._content)
+
+    def _whole_call(self) -> None:
+        """What `_call_head` could not read goes back to being content."""
+        self._emit("content", self.open + self._held)
+        self._held = ""
+
+    def _finish(self) -> None:
+        if self._state == self._call_head:
+            self._whole_call()
+        elif self._state != self._call_tail and not self.is_in_call:
+            self._emit("reasoning" if self.is_reasoning else "content", self._held)
+        self._held = ""

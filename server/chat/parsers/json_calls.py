@@ -1,0 +1,89 @@
+"""Tool calls written as JSON objects."""
+
+import json
+import re
+from typing import Any
+
+from corelm.server.api.openai.fields import Json
+from corelm.server.chat.parsers.base import OutputParser
+from corelm.server.text.grammar import Grammar, literal
+
+# The start of a call, as far as the brace that opens its arguments.
+CALL_HEAD = re.compile(
+    r'\s*\{\s*"name"\s*:\s*("[^"\\\x00-\x1f]+")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+
+
+class HermesCalls(OutputParser):
+    open, close = "<tool_call>", "</tool_call>"
+    arguments_key = "arguments"
+    _depth, _in_string, _escaped = 0, False, False
+
+    @classmethod
+    def call_rule(cls, grammar: Grammar, function: Json) -> str:
+        head = f'{{"name": {literal(function["name"])}, "{cls.arguments_key}": '
+        return f'{literal(head)} {grammar.json_schema(_arguments_schema(function))} "}}"'
+
+    def _call_head(self) -> None:
+        if self._held[-1] == "{" and (head := CALL_HEAD.fullmatch(self._held)):
+            self._begin_call(json.loads(head[1]))
+            self._held = "{"
+            self._move_to(self._arguments)
+        elif self.close and self._held.endswith(self.close):
+            self._whole_call()
+            self._state = self._after_mark(self._content)
+
+    def _arguments(self) -> None:
+        if self._held == "<" and not self._in_string:  # a mark, after too few closing braces
+            self._depth, self.is_in_call = 0, False
+            self._move_to(self._call_tail)
+            return
+        character, self._held = self._held, ""
+        self._emit("arguments", character)
+        if self._in_string:
+            self._in_string = self._escaped or character != '"'
+            self._escaped = not self._escaped and character == "\\"
+        else:
+            self._in_string = character == '"'
+            self._depth += (character == "{") - (character == "}")
+        if self._depth == 0:
+            self._state, self.is_in_call = self._call_tail, False
+
+    def _whole_call(self) -> None:
+        """A call in another order or form. What is no call at all goes back to being content."""
+        try:
+            call: Any = json.loads(self._held.removesuffix(self.close))
+            arguments = call.get("arguments", call.get("parameters", {} if self.open else None))
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            is_call = call["name"] and isinstance(call["name"], str) and isinstance(arguments, dict)
+        except (ValueError, AttributeError, KeyError, RecursionError):
+            is_call = False
+        if is_call:
+            self._begin_call(call["name"])
+            self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
+            self._held, self.is_in_call = "", False
+        else:
+            super()._whole_call()
+
+
+class LlamaCalls(HermesCalls):
+    """Without marks: a call is the whole reply."""
+
+    open = close = ""
+    arguments_key = "parameters"
+
+    def _content_start(self) -> None:
+        self._move_to(self._call_head if self._held == "{" else self._content)
+
+
+def _arguments_schema(function: Json) -> Json:
+    """A function has no use for other arguments, so a plain list of properties is closed."""
+    schema: Json = function.get("parameters") or {"properties": {}}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    is_plain = (
+        isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(str(name) in listed for name in required)
+        and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    )
+    return {"type": "object"} | ({"additionalProperties": False} if is_plain else {}) | schema

@@ -1,0 +1,74 @@
+"""The grammar of one turn: its reasoning, then a structured answer or tool calls."""
+
+from corelm.configs.errors import RequestError
+from corelm.server.api.openai.chat_input import ChatBody
+from corelm.server.api.openai.fields import Json
+from corelm.server.api.service import Service
+from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN, OutputParser, Thinking
+from corelm.server.text.grammar import ANY_TEXT, Grammar, literal
+
+
+class TurnGrammar:
+    def __init__(self, service: Service, body: ChatBody, thinking: Thinking) -> None:
+        self.tokenizer, self.body, self.thinking = service.tokenizer, body, thinking
+        self.rule = body.structured_rule()
+        self.grammar = Grammar(body.structured_param() if self.rule else "tools")
+
+    def build(
+        self, functions: list[Json], calls: type[OutputParser] | None, one_call: bool
+    ) -> Grammar | None:
+        grammar, must_call = self.grammar, self.body.must_call
+        if must_call and self.rule:
+            raise RequestError(
+                f"a forced tool call cannot follow {grammar.param}: drop one", "tool_choice"
+            )
+        if not (must_call or self.rule or any(function.get("strict") for function in functions)):
+            return None
+        if self.body.continue_final_message and (must_call or self.rule):
+            raise RequestError(
+                f"{grammar.param} cannot be enforced with continue_final_message: drop one",
+                grammar.param,
+            )
+        answers = [grammar.structured(self.rule)] if self.rule else []
+        if calls:
+            self._define_call(functions, calls)
+            more = "" if one_call or not calls.open else '("\\n" call)*'
+            answers.append(f"call {more}")
+            if not (must_call or self.rule):
+                answers += self._free_answers(calls, more)
+        grammar.start = f"{self._reasoning()} ({' | '.join(answers)})"
+        return grammar
+
+    def _define_call(self, functions: list[Json], calls: type[OutputParser]) -> None:
+        body = f"({' | '.join(calls.call_rule(self.grammar, function) for function in functions)})"
+        if calls.open:
+            body = f'"\\n" {body} "\\n" {self._mark(calls.close)}'
+        opening = self._mark(calls.open) if calls.open else ""
+        self.grammar.rules += [f"call: {opening} call_body", f"call_body: {body}"]
+
+    def _free_answers(self, calls: type[OutputParser], more: str) -> list[str]:
+        """Any text in which no call starts, with or without calls after it."""
+        if not calls.open:
+            return ["/(?s:[^{].*)/"]
+        return [ANY_TEXT, f"{self._text_through(calls.open, 'lead')} call_body {more}"]
+
+    def _reasoning(self) -> str:
+        if self.thinking is Thinking.OFF:
+            return ""
+        thought = f'{self._text_through(THINK_CLOSE, "thought")} "\\n\\n"'
+        return (
+            thought
+            if self.thinking is Thinking.STARTED
+            else f"({self._mark(THINK_OPEN)} {thought})?"
+        )
+
+    def _text_through(self, mark: str, rule_name: str) -> str:
+        """Any text, up to and with the first `mark`."""
+        is_text = self.tokenizer.backend.token_to_id(mark) is None
+        self.grammar.rules.append(f"{rule_name}{'[lazy]' * is_text}: {ANY_TEXT} {self._mark(mark)}")
+        return rule_name
+
+    def _mark(self, text: str) -> str:
+        """To llguidance, a mark that is one added token is no text at all."""
+        token_id = self.tokenizer.backend.token_to_id(text)
+        return literal(text) if token_id is None else f"<[{token_id}]>"

@@ -1,0 +1,79 @@
+"""`corelm check`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from corelm.configs.engine import EngineConfig
+from corelm.server.cli.flags import engine_config, engine_parser, parse_flags
+
+if TYPE_CHECKING:
+    from corelm.configs.ops import OpConfig
+    from corelm.model.check.reference import Diagnosis
+
+PROMPT = (
+    "The river rises in the hills above the old town and runs south for ninety miles. In spring it "
+    "floods the meadows on both banks, and in a dry August a child can wade across it. The first "
+    "bridge was built of wood, and the second, which still stands, of grey stone. Barges once "
+    "carried wool and barley down to the coast, and came back with salt and coal. When the railway "
+    "arrived, the trade died within ten years, and the warehouses stood empty until painters found "
+    "that the light was good and the rent was low. Today most visitors come to walk the towpath."
+)
+
+
+def main(argv: Sequence[str]) -> None:
+    about = "Compare each kernel with its native form, and the logits with transformers."
+    parser = engine_parser("corelm check", about)
+    parser.add_argument("--prompt", default=PROMPT, help="default: a few lines of English")
+    flags = parse_flags(parser, argv)
+    settings = engine_config(flags)
+
+    from corelm.model.check.reference import diagnose
+    from corelm.model.load.hub import find_model
+    from corelm.model.load.plan import plan_model
+    from corelm.server.text.tokenizer import load_tokenizer
+
+    folder = find_model(settings.model, settings.revision, settings.download_dir)
+    build = plan_model(folder, settings)
+    diagnosis = diagnose(
+        folder, build, settings, load_tokenizer(folder, settings).encode(flags.prompt)
+    )
+    _print_table(diagnosis)
+    if settings.quantization or settings.kv_cache_dtype == "int8":
+        print(
+            f"\nOn this prompt, quantization costs a mean KL of {diagnosis.divergence:.2g} from "
+            "float32. Try --prompt with text of your own."
+        )
+    verdict = _verdict(diagnosis, settings, build.ops)
+    print(f"\n{verdict or 'Every kernel is right, and the logits agree with transformers.'}")
+    sys.exit(bool(verdict))
+
+
+def _print_table(diagnosis: "Diagnosis") -> None:
+    print(f"{'':30}{'calls':>6}{'worst error':>13}{'allowed':>10}")
+    for op in dict.fromkeys(comparison.op for comparison in diagnosis.comparisons):
+        own = [comparison for comparison in diagnosis.comparisons if comparison.op == op]
+        worst = max(own, key=lambda comparison: comparison.error)
+        status = "WRONG" if worst.failed else "ok"
+        print(f"{op:30}{len(own):6}{worst.error:13.1e}{worst.tolerance:10.0e}  {status}")
+    status = "ok" if diagnosis.logits_agree else "WRONG"
+    name = "logits (KL from transformers)"
+    print(f"{name:36}{diagnosis.divergence:13.1e}{diagnosis.allowed_divergence:10.0e}  {status}")
+
+
+def _verdict(diagnosis: "Diagnosis", settings: EngineConfig, ops: "OpConfig") -> str:
+    """Empty if all is well."""
+    if wrong := [comparison for comparison in diagnosis.comparisons if comparison.failed]:
+        entries = ops.without(*dict.fromkeys(comparison.op for comparison in wrong)).custom_ops
+        return (
+            f"The first wrong op is {wrong[0].op}, at {wrong[0].where}. {wrong[0].raised}\n"
+            f"Work round it with: --compilation-config '{json.dumps({'custom_ops': entries})}'"
+        )
+    if not diagnosis.reference_is_finite:
+        return "transformers gives NaN or infinity too: the weights are damaged. Fetch them again."
+    if not diagnosis.logits_agree:
+        hint = "--enforce-eager, then --dtype float32" if ops.compiled else "--dtype float32"
+        hint = "without quantization" if settings.quantization else hint
+        return f"No kernel is wrong, yet the logits differ from transformers'. Try {hint}."
+    return ""

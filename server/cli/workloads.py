@@ -1,0 +1,96 @@
+"""Times the engine on random prompts, which no prefix cache can help."""
+
+import random
+import time
+
+from tqdm import tqdm
+
+from corelm.configs.engine import BLOCK_SIZE
+from corelm.configs.errors import StartError
+from corelm.configs.sampling import SamplingParams, StructuredOutputsParams
+from corelm.server.engine.engine import Engine
+from corelm.server.engine.request import Request
+
+SHORT_PROMPT, PREFILL_PROMPT, CLIENT_PROMPT = 32, 1024, 64
+REPLY = 64
+ENDLESS_JSON = StructuredOutputsParams(
+    json={"type": "array", "items": {"type": "string"}, "minItems": 1000}
+)
+
+
+class Bench:
+    def __init__(self, engine: Engine) -> None:
+        if engine.intake.max_len < 4 * REPLY:
+            raise StartError(f"the benchmark needs a --max-model-len of at least {4 * REPLY}")
+        if engine.scheduler.max_running < 2:
+            raise StartError("the benchmark needs a --max-num-seqs of at least 2")
+        self.engine = engine
+        self.rng = random.Random(0)
+        self.progress = tqdm(total=0, desc="Measuring", unit=" tokens", leave=False, disable=None)
+
+    def run(self, context: int, clients: int) -> list[tuple[str, str]]:
+        capacity = self.engine.scheduler.pool.size * BLOCK_SIZE - 2 * REPLY  # beside a stream
+        longest = min(self.engine.intake.max_len - REPLY, capacity)
+        context, prefill = min(context, longest), min(PREFILL_PROMPT, longest)
+        prompts = 2 * SHORT_PROMPT + prefill + context + clients * CLIENT_PROMPT
+        self.progress.reset(prompts + (3 + clients) * REPLY + 1)
+        with self.progress:
+            _, decode = self._seconds([self._request(SHORT_PROMPT, REPLY)])
+            _, structured = self._seconds([self._request(SHORT_PROMPT, REPLY, ENDLESS_JSON)])
+            first_token, _ = self._seconds([self._request(prefill, 1)])
+            long_read, wait, deep = self._long_prompt(context)
+            requests = [self._request(CLIENT_PROMPT, REPLY) for _ in range(clients)]
+            batch_speed = clients * REPLY / sum(self._seconds(requests))
+        speeds = {
+            "Decode, one stream": (REPLY - 1) / decode,
+            "Decode under a JSON schema": (REPLY - 1) / structured,
+            f"Prefill of {prefill} tokens": prefill / first_token,
+            f"Prefill of {context} tokens, beside a stream": context / long_read,
+            f"Decode after {context} tokens": (REPLY - 1) / deep,
+            f"{clients} clients, {CLIENT_PROMPT} tokens in and {REPLY} out": batch_speed,
+        }
+        rows = [(name, f"{speed:7.1f} tokens/s") for name, speed in speeds.items()]
+        return [*rows, ("Longest wait of a stream during the long prefill", f"{wait:7.2f} s")]
+
+    def _request(
+        self, length: int, new_tokens: int | None, rule: StructuredOutputsParams | None = None
+    ) -> Request:
+        prompt = self.rng.choices(range(self.engine.intake.vocab_size), k=length)
+        params = SamplingParams(
+            temperature=0, max_tokens=new_tokens, ignore_eos=True, structured_outputs=rule
+        )
+        return self.engine.intake.request([prompt], params)
+
+    def _step(self) -> list[Request]:
+        """The requests that got a token."""
+        events = self.engine.step()
+        left = (self.progress.total or 0) - self.progress.n
+        self.progress.update(min(self.engine.step_tokens, left))
+        return [event.request for event in events]
+
+    def _seconds(self, requests: list[Request]) -> tuple[float, float]:
+        """Until the first token, and from then to the last."""
+        for request in requests:
+            self.engine.add(request)
+        start = time.perf_counter()
+        while not self.engine.is_idle and not self._step():
+            pass
+        first = time.perf_counter()
+        while not self.engine.is_idle:
+            self._step()
+        return first - start, time.perf_counter() - first
+
+    def _long_prompt(self, context: int) -> tuple[float, float, float]:
+        """Seconds to read it, the longest that a stream waited meanwhile, seconds to reply."""
+        stream, long = self._request(1, None), self._request(context, REPLY)
+        self.engine.add(stream)
+        self._step()
+        self.engine.add(long)
+        start = last = time.perf_counter()
+        wait, served = 0.0, [stream]
+        while long not in served:
+            served, now = self._step(), time.perf_counter()
+            if stream in served:
+                wait, last = max(wait, now - last), now
+        self.engine.abort(stream)
+        return now - start, wait, sum(self._seconds([]))

@@ -1,0 +1,121 @@
+"""The engine: loads a model, takes requests, and advances them one step at a time."""
+
+import random
+import time
+from concurrent.futures import FIRST_COMPLETED, wait
+
+import torch
+
+from corelm.configs.engine import EngineConfig
+from corelm.configs.machine import Machine
+from corelm.configs.speculation import Speculation
+from corelm.model.load.hub import find_model
+from corelm.model.load.loader import load_decoder
+from corelm.model.load.plan import plan_model
+from corelm.model.run.runner import Runner
+from corelm.server.engine.metrics import Metrics
+from corelm.server.engine.request import Event, Request
+from corelm.server.engine.schedule.blocks import BlockPool
+from corelm.server.engine.schedule.scheduler import Scheduler
+from corelm.server.engine.schedule.token_budget import Pacer
+from corelm.server.engine.sequence import Sequence
+from corelm.server.engine.validation import Intake
+
+GRAMMAR_PATIENCE = 0.003  # seconds that a step waits for grammars before it goes on without them
+
+
+class Engine:
+    """One thread at a time may use it. Its `intake` and `metrics` are for any thread."""
+
+    def __init__(self, settings: EngineConfig) -> None:
+        self.threads = settings.threads or Machine().threads()
+        torch.set_num_threads(self.threads)
+        folder = find_model(settings.model, settings.revision, settings.download_dir)
+        build = plan_model(folder, settings)
+        config = build.config
+        self.spare_bytes = build.spare_bytes
+        self.intake = Intake(folder, settings, config, build.max_len)
+        self.runner = Runner(load_decoder(build))
+        self.scheduler = Scheduler[Sequence](
+            BlockPool(build.cache_blocks),
+            settings.max_num_seqs,
+            settings.enable_prefix_caching,
+            build.state_slots,
+        )
+        # The position at which a token's attention takes as much arithmetic as its linear layers.
+        queries = config.layer_types.count("full_attention") * config.num_heads * config.head_size
+        depth_scale = build.checkpoint.layer_parameters() / max(1, 2 * queries)
+        self.pacer = Pacer(settings.step_tokens(self.threads), depth_scale)
+        self.metrics = Metrics(settings.model_names[0], self.scheduler)
+        self.step_tokens = 0  # computed in the last step
+        self._speculation = Speculation.of(settings.speculative_config)
+        self._seeds = random.Random(settings.seed)
+        self._unfinished: dict[Request, dict[int, Sequence]] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
+
+    def add(self, request: Request) -> None:
+        given = request.params.seed
+        sequences = self._unfinished[request] = {}
+        for choice in range(request.choices):
+            seed = self._seeds.getrandbits(64) if given is None else given
+            sequences[choice] = Sequence(request, choice, seed, self.intake, self._speculation)
+            self.scheduler.add(sequences[choice])
+
+    def abort(self, request: Request) -> None:
+        for sequence in self._unfinished.pop(request, {}).values():
+            self.scheduler.remove(sequence)
+            self.metrics.count_finish("abort")
+
+    def reset(self) -> None:
+        """Drops all work and the prefix cache. A step that was cut short leaves neither sound."""
+        self._unfinished.clear()
+        self.scheduler.clear()
+
+    def step(self) -> list[Event]:
+        self._pause_for_grammars()
+        started = time.monotonic()
+        budget = self.pacer.budget(any(seq.output_length for seq in self.scheduler.running))
+        scheduled = self.scheduler.schedule(budget)
+        self.step_tokens = sum(len(positions) for _, positions in scheduled)
+        if not scheduled:
+            return []
+        jobs = {sequence: sequence.job(positions) for sequence, positions in scheduled}
+        self.runner.run(list(jobs.values()))
+        events, ended = [], time.monotonic()
+        for sequence, job in jobs.items():
+            sequence.timeline.started = sequence.timeline.started or started
+            if event := sequence.advance(job, len(jobs)):
+                events.append(event)
+                self.metrics.count_event(event, sequence.timeline, ended)
+                if job.draft:
+                    right = max(0, len(event.token_ids) - 1)
+                    self.scheduler.keep(sequence, right)
+                    self.metrics.count_draft(len(job.draft), right)
+                if event.finish_reason:
+                    self._finish(event.request, event.choice)
+        self.pacer.record(budget, ended - started)
+        return events
+
+    def _pause_for_grammars(self) -> None:
+        """A sequence whose next mask is slow to come sits steps out, and stalls no other."""
+        running = self.scheduler.running
+        pending = {mask for sequence in running if (mask := sequence.constraints.pending)}
+        if not pending:
+            return
+        if len(pending) == len(running):
+            wait(pending, 10 * GRAMMAR_PATIENCE, FIRST_COMPLETED)
+        fresh = [
+            s.constraints.pending for s in running if s.constraints.pending and not s.is_paused
+        ]
+        wait(fresh, GRAMMAR_PATIENCE)
+        for sequence in running:
+            mask = sequence.constraints.pending
+            sequence.is_paused = mask is not None and not mask.done()
+
+    def _finish(self, request: Request, choice: int) -> None:
+        self.scheduler.remove(self._unfinished[request].pop(choice))
+        if not self._unfinished[request]:
+            del self._unfinished[request]

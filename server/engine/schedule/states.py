@@ -1,0 +1,85 @@
+"""Slots for recurrent states: one for each running sequence, and snapshots in the rest.
+
+A state cannot be wound back, so a cached prefix is of use only as far as its last snapshot.
+A snapshot is known by the serial number of its prefix (blocks.py).
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from corelm.configs.engine import BLOCK_SIZE
+from corelm.model.run.batch import Slots
+from corelm.server.engine.schedule.blocks import BlockPool
+
+# A chat prompt ends with a few tokens that open the reply, and the next turn may spell them anew.
+UNSURE_TOKENS = 8
+# With fewer slots for each sequence, the snapshots of replies would push out those of prompts.
+ROOMY_SLOTS = 5
+
+
+@dataclass
+class Holder:
+    slot: int
+    source: int | None  # the snapshot that it is yet to start from
+    marks: tuple[int, int]  # lengths at which later prompts are likely to part from it
+    latest: int | None = None  # past the marks, it keeps only its latest snapshot
+
+
+class StatePool:
+    """Needs two slots, so that a lone sequence can start from a snapshot."""
+
+    def __init__(self, size: int) -> None:
+        self.slots = BlockPool(size)
+        self.clear()
+
+    def clear(self) -> None:
+        self.slots.clear()
+        self._holders: dict[Hashable, Holder] = {}
+        # Snapshots in use by the present step. They are neither offered nor evicted until it ends.
+        self._read: list[int] = []
+        self._written: dict[int, int] = {}
+
+    def end_step(self) -> None:
+        for prefix, slot in self._written.items():
+            self.slots.publish(slot, prefix, ())
+        self.slots.release([*self._read, *self._written.values()])
+        self._read, self._written = [], {}
+
+    def reusable(self, prefixes: Sequence[int]) -> int | None:
+        """How many of a new sequence's cached blocks it can skip. None if it has to wait."""
+        for count in range(len(prefixes), 0, -1):
+            if prefixes[count - 1] in self._written:
+                return None
+            if (slot := self.slots.find(prefixes[count - 1])) is not None:
+                return count if self.slots.free > (not self.slots.in_use(slot)) else None
+        return 0 if self.slots.free else None
+
+    def start(self, sequence: Hashable, prefixes: Sequence[int], skipped: int, length: int) -> None:
+        source = self.slots.find(prefixes[skipped - 1]) if skipped else None
+        if source is not None:
+            self.slots.share(source)
+        marks = len(prefixes) * BLOCK_SIZE, (length - UNSURE_TOKENS) // BLOCK_SIZE * BLOCK_SIZE
+        self._holders[sequence] = Holder(self.slots.allocate(1)[0], source, marks)
+
+    def advance(self, sequence: Hashable, prefixes: Mapping[int, int]) -> Slots:
+        """For a chunk that completes these prefixes, by their lengths."""
+        holder, snapshots = self._holders[sequence], {}
+        for length, prefix in prefixes.items():
+            if prefix in self._written or self.slots.find(prefix) is not None:
+                continue
+            if length > max(holder.marks) and self.slots.size >= ROOMY_SLOTS * len(self._holders):
+                if holder.latest is not None:
+                    self.slots.forget(holder.latest)
+                holder.latest = prefix
+            elif length not in holder.marks:
+                continue
+            if self.slots.free:
+                snapshots[length] = self._written[prefix] = self.slots.allocate(1)[0]
+        source, holder.source = holder.source, None
+        if source is not None:
+            self._read.append(source)
+        return Slots(holder.slot if source is None else source, holder.slot, snapshots)
+
+    def release(self, sequence: Hashable) -> None:
+        holder = self._holders.pop(sequence)
+        self.slots.release([holder.slot] if holder.source is None else [holder.slot, holder.source])

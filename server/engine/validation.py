@@ -1,0 +1,92 @@
+"""Turns prompts and sampling settings into a request that cannot harm the engine."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from corelm.configs.engine import EngineConfig
+from corelm.configs.errors import RequestError
+from corelm.configs.model import ModelConfig, token_ids
+from corelm.configs.sampling import SamplingParams
+from corelm.model.sampling.bitmask import bitmask
+from corelm.server.engine.generation_config import read_generation_config
+from corelm.server.engine.request import Request
+from corelm.server.text.grammar import Grammar, GrammarCompiler
+from corelm.server.text.tokenizer import load_tokenizer
+
+
+class Intake:
+    """For any thread, so that slow work stays off the engine's."""
+
+    def __init__(self, folder: Path, settings: EngineConfig, config: ModelConfig, max_len: int):
+        self.max_len, self.vocab_size = max_len, config.vocab_size
+        self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
+        self.tokenizer = load_tokenizer(folder, settings)
+        generation = read_generation_config(folder, settings, max_len)
+        self.sampling_defaults, self.max_new_tokens = generation.defaults, generation.max_new_tokens
+        ends = config.eos_token_ids + generation.eos_token_ids
+        ends += token_ids(self.tokenizer.pretrained.eos_token_id)
+        self.eos_token_ids = frozenset(end for end in ends if 0 <= end < self.vocab_size)
+        self._grammars = GrammarCompiler(
+            self.tokenizer.backend, self.vocab_size, self.eos_token_ids
+        )
+
+    def request(
+        self,
+        prompts: list[list[int]],
+        params: SamplingParams,
+        grammar: Grammar | None = None,
+        cache_salt: str | None = None,
+    ) -> Request:
+        """A `grammar` takes the place of the params' structured_outputs."""
+        room = self.max_len - (params.max_tokens != 0)
+        if keep := params.truncate_prompt_tokens:
+            if keep == -1:
+                keep = max(1, min(room, self.max_len - (params.max_tokens or 0)))
+            prompts = [prompt[-keep:] for prompt in prompts]
+        self._check_sizes(prompts, params, room)
+        for prompt in prompts:
+            self.check_ids("prompt", prompt)
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            self.check_ids(name, getattr(params, name) or ())
+        if (params.max_tokens or self.max_len) > self.max_new_tokens:
+            least = min(params.min_tokens, self.max_new_tokens)
+            params = replace(params, max_tokens=self.max_new_tokens, min_tokens=least)
+        if params.structured_outputs and not grammar:
+            grammar = Grammar.of(params.structured_outputs, "structured_outputs")
+        spellings = {
+            space + word.lstrip() for word in params.bad_words or () for space in ("", " ")
+        }
+        allowed = params.allowed_token_ids
+        return Request(
+            prompts,
+            params,
+            cache_salt,
+            self._grammars.compile(grammar) if grammar else None,
+            None if allowed is None else bitmask(allowed, self.vocab_size),
+            [ids for text in spellings if (ids := self.tokenizer.encode(text, False))],
+        )
+
+    def _check_sizes(self, prompts: list[list[int]], params: SamplingParams, room: int) -> None:
+        limit = f"this model's maximum context length is {self.max_len} tokens, reply included"
+        if not all(prompts):
+            raise RequestError("the prompt is empty: send at least one token", "prompt")
+        if (longest := max(map(len, prompts))) > room:
+            raise RequestError(
+                f"{limit}, and the prompt has {longest}: shorten it or raise --max-model-len",
+                "prompt",
+            )
+        if (params.max_tokens or 0) > self.max_len:
+            raise RequestError(
+                f"{limit}, and max_tokens is {params.max_tokens}: lower it",
+                "max_tokens",
+            )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > self.max_logprobs:
+                raise RequestError(
+                    f"{name} is at most {self.max_logprobs}: lower it or raise --max-logprobs", name
+                )
+
+    def check_ids(self, name: str, ids: Iterable[int]) -> None:
+        if not all(isinstance(i, int) and 0 <= i < self.vocab_size for i in ids):
+            raise RequestError(f"{name}: token ids are from 0 to {self.vocab_size - 1}", name)

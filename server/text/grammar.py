@@ -1,0 +1,123 @@
+"""Grammars for llguidance: put together from parts, then compiled for a model's vocabulary."""
+
+import json
+import threading
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from tokenizers import Tokenizer
+
+from corelm.configs.errors import RequestError, first_line
+from corelm.configs.sampling import StructuredOutputsParams
+from corelm.model.sampling.bitmask import Bitmask, words
+
+MAX_GRAMMAR_BYTES = 1 << 20
+ANY_TEXT = "/(?s:.*)/"
+# One optional space after a comma or colon, and no other: a model cannot loop on whitespace.
+JSON_STYLE = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "coerce_one_of": True,
+}
+
+
+def literal(text: str) -> str:
+    """Text as a string of Lark, or of JSON."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+class Grammar:
+    """A Lark grammar under construction. Each method adds a part and returns how to refer to it."""
+
+    def __init__(self, param: str) -> None:
+        self.param = param  # the field to blame
+        self.start = ""
+        self.rules: list[str] = []
+        self._parts: list[dict[str, Any]] = []
+        self._bytes = 0
+
+    @classmethod
+    def of(cls, rule: StructuredOutputsParams, param: str) -> "Grammar":
+        grammar = cls(param)
+        grammar.start = grammar.structured(rule)
+        return grammar
+
+    def json_schema(self, schema: str | dict[str, Any]) -> str:
+        try:
+            parsed = json.loads(schema) if isinstance(schema, str) else schema
+            styled = parsed | {"x-guidance": JSON_STYLE}
+        except (ValueError, TypeError, RecursionError) as error:
+            raise RequestError(f"{self.param}: a schema is a JSON object", self.param) from error
+        return self._add({"json_schema": styled})
+
+    def structured(self, rule: StructuredOutputsParams) -> str:
+        if rule.json is not None or rule.json_object:
+            return self.json_schema({"type": "object"} if rule.json is None else rule.json)
+        try:
+            if rule.regex is not None:
+                part = json.loads(grammar_from("regex", rule.regex))["grammars"][0]
+            elif rule.choice is not None:
+                part = {"lark_grammar": f"start: {' | '.join(map(literal, rule.choice))}"}
+            else:
+                part = {"lark_grammar": grammar_from("grammar", rule.grammar or "")}
+        except ValueError as error:
+            raise RequestError(f"{self.param}: {first_line(error)}", self.param) from error
+        return self._add(part)
+
+    def serialize(self) -> str:
+        lark = "\n".join([f"start: {self.start}", *self.rules])
+        self._count(lark)
+        return json.dumps({"grammars": [{"name": "main", "lark_grammar": lark}, *self._parts]})
+
+    def _count(self, part: Any) -> None:
+        self._bytes += len(json.dumps(part))
+        if self._bytes > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"{self.param} is at most {MAX_GRAMMAR_BYTES} bytes", self.param)
+
+    def _add(self, part: dict[str, Any]) -> str:
+        self._count(part)
+        self._parts.append(part | {"name": f"part{len(self._parts)}"})
+        return f"@{self._parts[-1]['name']}"
+
+
+class CompiledGrammar(NamedTuple):
+    matcher: LLMatcher  # at its start; each sequence takes a copy
+    first_mask: Bitmask
+
+
+class GrammarCompiler:
+    """For any thread. Its index of the vocabulary is large, so it is built on first use."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]):
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_token_ids = sorted(eos_token_ids)
+        self._index: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, grammar: Grammar) -> CompiledGrammar:
+        text = grammar.serialize()
+        try:
+            with self._lock:
+                self._index = self._index or LLTokenizer(
+                    self._tokenizer.to_str(), self._vocab_size, self._eos_token_ids
+                )
+        except ValueError as error:
+            raise RequestError(
+                f"grammars cannot use this tokenizer: {first_line(error)}"
+            ) from error
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._index, text, log_level=0, limits=limits)
+        return CompiledGrammar(matcher, next_mask(matcher, self._vocab_size, grammar.param))
+
+
+def next_mask(matcher: LLMatcher, vocab_size: int, param: str | None = None) -> Bitmask:
+    mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
+    if matcher.is_error():
+        problem = " ".join(matcher.get_error().split())[:300]
+        raise RequestError(f"{param or 'the grammar'} cannot be enforced: {problem}", param)
+    return mask[: words(vocab_size)]

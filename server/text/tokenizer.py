@@ -1,0 +1,89 @@
+"""Text to tokens and back."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import AutoTokenizer
+
+from corelm.configs.engine import EngineConfig
+from corelm.configs.errors import RequestError, StartError, first_line
+from corelm.model.load.hub import find_model
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+# Encoding takes hundreds of bytes for each token, so long texts take turns.
+LONG_TEXT, LONG_TEXT_TURN = 16 << 10, threading.Lock()
+MOST_CHARACTERS_PER_TOKEN = 12  # on average; prose has about 5
+
+
+class Tokenizer:
+    """Safe to use from any thread."""
+
+    def __init__(self, folder: Path) -> None:
+        # Without its files, transformers would make up an empty vocabulary.
+        if not any((folder / name).exists() for name in TOKENIZER_FILES):
+            raise StartError(f"{folder} has no tokenizer.json: copy it from the base model")
+        try:
+            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
+        except Exception as error:  # transformers raises many types
+            raise StartError(
+                f"cannot load the tokenizer in {folder}: {first_line(error)}"
+            ) from error
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    @property
+    def chat_template(self) -> str:
+        """Of several, the one that is used with tools. Empty if there is none."""
+        return (
+            str(self.pretrained.get_chat_template(tools=[]))
+            if self.pretrained.chat_template
+            else ""
+        )
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                "the text holds half a surrogate pair: send valid Unicode"
+            ) from error
+        # Of the library's calls, only those for batches let go of the GIL.
+        with LONG_TEXT_TURN if len(text) > LONG_TEXT else nullcontext():
+            [encoding] = self.backend.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        return list(encoding.ids)
+
+    def affordable_end(self, text: str, tokens: int) -> str:
+        """All of a text that may fit in `tokens`. Of a longer one, an end that still does not."""
+        text = text[-max(tokens * MOST_CHARACTERS_PER_TOKEN, 4 * LONG_TEXT) :]
+        start, count = len(text), 0
+        while start > 0 and len(text) > LONG_TEXT and count < tokens * 1.1:  # cuts add a few
+            start, end = max(0, start - LONG_TEXT), start
+            count += len(self.encode(text[start:end], add_special_tokens=False))
+        return text[start:] if count else text
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self.backend.decode(token_ids, skip_special_tokens=False))
+
+    def token_text(self, token_id: int) -> str:
+        """A token as it reads in the middle of a text, with its leading space."""
+        anchor, anchor_text = self._anchor
+        return self.decode([*anchor, token_id]).removeprefix(anchor_text)
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        anchor = self.encode("a", add_special_tokens=False)
+        return anchor, self.decode(anchor)
+
+
+def load_tokenizer(model_folder: Path, settings: EngineConfig) -> Tokenizer:
+    if settings.tokenizer in (None, settings.model):
+        return Tokenizer(model_folder)
+    return Tokenizer(find_model(str(settings.tokenizer), None, settings.download_dir, False))

@@ -1,0 +1,95 @@
+"""How the cache, the context and the threads fit the machine."""
+
+import mmap
+from pathlib import Path
+
+import pytest
+import torch
+
+from corelm import StartError
+from corelm.configs.engine import EngineConfig
+from corelm.configs.machine import MIB, Machine
+from corelm.model.check.kernels import named_ops
+from corelm.model.load.memory import Footprint, plan_cache
+from corelm.server.cli.main import main
+from tests.checkpoints import (
+    eager,
+    write_tiny,
+)
+
+QWEN3 = Footprint(weights=1_192_099_840, block=32 * 114688, state=0)
+
+
+def plan(free_mib, sizes=QWEN3, **settings):
+    return plan_cache(EngineConfig(model="", **settings), 40960, sizes, free_mib * MIB)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("dtype", ["auto", "int8"])
+def test_the_cache_and_the_states_keep_to_their_budget(tmp_path, model_type, dtype):
+    llm = eager(write_tiny(tmp_path, model_type), kv_cache_memory_bytes=MIB, kv_cache_dtype=dtype)
+    ops = [op for _, op in named_ops(llm._engine.runner.decoder) if op.has_memory]
+    held = [
+        getattr(op, name, torch.empty(0)) for op in ops for name in ("cache", "scales", "states")
+    ]
+    assert 0.97 * MIB < sum(tensor.nbytes for tensor in held) <= MIB
+
+
+def test_states_leave_room_for_the_context_that_was_asked_for():
+    sizes = QWEN3._replace(state=20 * MIB)
+    assert plan(3000, sizes).slots > plan(3000, sizes, max_model_len=12000).slots == 2
+    assert plan(3000, sizes, max_model_len=12000).spare_bytes >= 0
+
+
+def test_defaults_fit_a_4_gb_machine(caplog):
+    cache = plan(3000)
+    assert 4096 < cache.max_len == cache.blocks * 32 < 8192
+    assert f"cut from 40960 to {cache.max_len}" in caplog.text
+
+
+def test_a_length_that_cannot_fit_names_one_that_can():
+    with pytest.raises(StartError, match=r"use \d+ or less") as caught:
+        plan(3000, max_model_len=40960)
+    fits = int(str(caught.value).split("use ")[1].split()[0])
+    assert plan(3000, max_model_len=fits).max_len == fits
+
+
+@pytest.mark.parametrize(
+    ("free_mib", "settings", "named"),
+    [
+        (1000, {}, "allow 745 MiB more"),
+        (30000, {"max_model_len": 50000}, "40960"),
+        (3000, {"kv_cache_memory_bytes": 4 << 30}, "--kv-cache-memory-bytes"),
+        (3000, {"kv_cache_memory_bytes": 4}, "one block"),
+    ],
+)
+def test_what_cannot_fit_is_refused(free_mib, settings, named):
+    with pytest.raises(StartError, match=named):
+        plan(free_mib, **settings)
+
+
+def test_the_cache_takes_memory_only_when_used(tiny):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    before = resident()
+    llm = eager(tiny, kv_cache_memory_bytes=512 * MIB)
+    llm.generate("Hi")
+    assert resident() - before < 64 * MIB
+
+
+@pytest.mark.parametrize(("given", "threads"), [(None, 3), (1, 1)])
+def test_what_was_chosen_is_used_and_logged(tiny, monkeypatch, caplog, given, threads):
+    monkeypatch.setattr(Machine, "threads", lambda _: 3)
+    monkeypatch.setattr(Machine, "free_memory", lambda _: 385 * MIB)
+    caplog.set_level("INFO", "corelm")
+    engine = eager(tiny, threads=given)._engine
+    tokens = engine.scheduler.pool.size * 32
+    assert f"Threads: {threads}." in caplog.text and torch.get_num_threads() == threads
+    assert f"Context: {tokens} tokens. KV cache: {tokens} tokens" in caplog.text and tokens < 1024
+
+
+def test_a_check_that_cannot_fit_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr(Machine, "free_memory", lambda _: 384 * MIB + 200_000)
+    with pytest.raises(SystemExit, match="in float32: allow 1 MiB more"):
+        main(["check", str(tiny), "--enforce-eager"])

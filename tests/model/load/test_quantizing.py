@@ -1,0 +1,64 @@
+"""Quantized weights and the int8 KV cache, in whole models."""
+
+import math
+import shutil
+
+import pytest
+import torch
+
+from benchmarks.quality import mixed_windows, our_divergence, reference_logprobs
+from corelm import RequestError, StartError
+from corelm.ops.runtime.kernels import load_kernels
+from tests.checkpoints import eager, edit_weights, logprob_errors, plant_outliers, write_tiny
+
+# A guard for a short text. benchmarks/quality.py makes the comparison with the peers.
+MOST_DIVERGENCE = {"int8": 0.0045, "int4": 0.2}
+
+
+@pytest.fixture(scope="module")
+def spiked(talking, tmp_path_factory):
+    folder = str(shutil.copytree(talking, tmp_path_factory.mktemp("outliers") / "copy"))
+    plant_outliers(folder)
+    windows = mixed_windows(str(talking), 1)
+    return folder, windows, reference_logprobs(str(talking), windows)
+
+
+@pytest.mark.parametrize("bits", MOST_DIVERGENCE)
+def test_trained_weights_keep_their_quality_with_planted_outliers(spiked, bits):
+    divergence = our_divergence(*spiked, quantization=bits, kv_cache_dtype="int8")
+    assert 0 < divergence < MOST_DIVERGENCE[bits]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen2", {"tie_word_embeddings": True, "dtype": torch.float16}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 80}),
+    ],
+)
+@pytest.mark.parametrize("enforce_eager", [True, False])
+def test_int8_stays_near_transformers(tmp_path, caplog, model_type, options, enforce_eager):
+    folder = write_tiny(tmp_path, model_type, **options)
+    llm = eager(folder, quantization="int8", kv_cache_dtype="int8", enforce_eager=enforce_eager)
+    errors, of_bfloat16 = logprob_errors(llm, folder)
+    # On normal numbers, int8 rounds four times as coarsely as bfloat16: 0.68% against 0.17%.
+    assert errors.mean() < 4 * of_bfloat16.mean()
+    assert "WRONG" not in caplog.text and llm._engine.runner.decoder.stack.replays
+
+
+def test_a_wrong_quantizer_stops_the_start(tiny, monkeypatch):
+    kernels = load_kernels("portable", False)
+    real = kernels.quantize_weight
+    monkeypatch.setattr(kernels, "quantize_weight", lambda *a: real(*a[:4], a[4].roll(1, 1), a[5]))
+    with pytest.raises(StartError, match="went wrong"):
+        eager(tiny, isa="portable", quantization="int4")
+
+
+@pytest.mark.parametrize("name", ["mlp.down_proj", "self_attn.k_proj", "self_attn.v_proj"])
+@pytest.mark.parametrize(
+    "settings", [{"quantization": "int4"}, {"kv_cache_dtype": "int8"}], ids=str
+)
+def test_rounding_hides_no_nan(tiny_copy, name, settings):
+    edit_weights(tiny_copy, lambda w: w[f"model.layers.0.{name}.weight"][1, 2].fill_(math.nan))
+    with pytest.raises(RequestError, match="not finite"):
+        eager(tiny_copy, **settings).generate("Hello")

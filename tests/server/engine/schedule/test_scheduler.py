@@ -1,0 +1,136 @@
+"""The scheduler and the block pool, with a dictionary in place of the model."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from corelm.configs.engine import BLOCK_SIZE
+from corelm.server.engine.schedule.blocks import BlockPool
+from corelm.server.engine.schedule.scheduler import Schedulable, Scheduler
+from corelm.server.engine.schedule.token_budget import Budget
+
+ARRIVALS = st.tuples(
+    st.integers(0, 2),  # which family of prompts
+    st.integers(1, 130),  # prompt length
+    st.integers(1, 60),  # new tokens
+    st.integers(0, 20),  # steps until the next arrival
+    st.none() | st.integers(0, 40),  # steps until it is aborted
+)
+
+
+class Simulation:
+    """Each cache slot remembers the tokens that produced it, so any wrong reuse shows."""
+
+    def __init__(self, blocks, max_running, budget, caches, states):
+        self.scheduler = Scheduler(BlockPool(blocks), max_running, caches, states)
+        self.states = {}
+        self.budget = budget
+        self.slots = {}
+        self.final_length = {}
+        self.abort_at = {}
+        self.clock = 0
+
+    def add(self, family, length, new_tokens, abort_after):
+        sequence = Schedulable([family * (i > 40) for i in range(length)])
+        self.final_length[sequence] = length + new_tokens
+        self.abort_at[sequence] = None if abort_after is None else self.clock + abort_after
+        self.scheduler.add(sequence)
+
+    def step(self):
+        for sequence in [s for s in self.final_length if self.abort_at[s] == self.clock]:
+            self.end(sequence)
+        self.clock += 1
+        step = self.scheduler.schedule(Budget(self.budget))
+        assert sum(len(positions) for _, positions in step) <= self.budget
+        if self.final_length:
+            assert step[0][0] is next(iter(self.final_length)), "the oldest must always advance"
+        if self.scheduler.states:
+            self.run_states(step)
+        for sequence, positions in step:
+            for position in positions:
+                self.slots[self.slot(sequence, position)] = sequence.tokens[: position + 1]
+        for sequence, positions in step:
+            for position in range(positions.stop):
+                assert self.slots[self.slot(sequence, position)] == sequence.tokens[: position + 1]
+            if positions.stop == len(sequence.tokens):
+                sequence.tokens.append(sum(sequence.tokens) % 3)
+                if len(sequence.tokens) == self.final_length[sequence]:
+                    self.end(sequence)
+
+    def run_states(self, step):
+        written = [slot for s, _ in step for slot in (s.slots.target, *s.slots.snapshots.values())]
+        borrowed = {s.slots.source for s, _ in step if s.slots.source != s.slots.target}
+        assert len(set(written)) == len(written) and not borrowed & set(written)
+        for sequence, positions in step:
+            source, target, snapshots = sequence.slots
+            assert not positions.start or self.states[source] == sequence.tokens[: positions.start]
+            self.states[target] = sequence.tokens[: positions.stop]
+            for length, slot in snapshots.items():
+                assert length - 1 in positions
+                self.states[slot] = sequence.tokens[:length]
+
+    def slot(self, sequence, position):
+        return sequence.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+
+    def end(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.final_length[sequence]
+
+
+@given(
+    st.lists(ARRIVALS, min_size=1, max_size=12),
+    st.integers(6, 12),
+    st.integers(1, 6),
+    st.integers(2, 200),
+    st.booleans(),
+    st.sampled_from([0, 0, 2, 3, 9]),
+)
+def test_nothing_leaks_or_is_misread_and_no_one_starves(
+    arrivals, blocks, running, budget, caches, states
+):
+    simulation = Simulation(blocks, running, budget, caches, states)
+    for family, length, new_tokens, pause, abort_after in arrivals:
+        simulation.add(family, length, new_tokens, abort_after)
+        for _ in range(pause):
+            simulation.step()
+    while simulation.final_length:
+        simulation.step()
+    assert simulation.scheduler.pool.free == blocks
+    if states:
+        simulation.step()
+        assert simulation.scheduler.states.slots.free == states
+
+
+def test_choices_of_one_prompt_wait_for_its_snapshot():
+    simulation = Simulation(99, 9, 500, True, 9)
+    for _ in range(3):
+        simulation.add(1, 130, 5, None)
+    simulation.step()
+    simulation.step()
+    assert [sequence.cached_tokens for sequence in simulation.final_length] == [0, 128, 128]
+
+
+@pytest.mark.parametrize(("slots", "talks"), [(2, 1), (12, 4), (24, 8), (40, 8)])
+def test_replies_do_not_push_out_the_snapshots_of_prompts(slots, talks):
+    simulation = Simulation(999, talks, 200, True, slots)
+    for family in range(talks):
+        simulation.add(3 + family, 130, 70, None)
+    while simulation.final_length:
+        simulation.step()
+    for family in range(talks):
+        simulation.add(3 + family, 127, 1, None)
+    second_turns = list(simulation.final_length)
+    for sequence in second_turns:
+        sequence.tokens += [1] * 60
+        simulation.final_length[sequence] += 60
+    while simulation.final_length:
+        simulation.step()
+    assert [sequence.cached_tokens for sequence in second_turns] == [96] * talks
+
+
+def test_colliding_hashes_share_nothing():
+    assert hash((-1,) * BLOCK_SIZE) == hash((-2,) * BLOCK_SIZE)
+    pool = BlockPool(2)
+    pool.publish(*pool.allocate(1), 0, [-1] * BLOCK_SIZE)
+    assert len(list(pool.match([-1] * 40, 0))) == 1
+    assert list(pool.match([-2] * 40, 0)) == []
