@@ -49,7 +49,7 @@ class Client(httpx.Client):
         return [json.loads(event.removeprefix("data: ")) for event in events]
 
     def prompt_text(self, request):
-        return self.worker.engine.intake.tokenizer.decode(request.prompts[0])
+        return self.worker.engine.validator.tokenizer.decode(request.prompts[0])
 
     def refusal(self, path, status=400, **body):
         headers = {"content-type": "application/json"}

@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from corelm.server.api.http.errors import handle_errors, json_response
-from corelm.server.api.http.middleware import Guard
+from corelm.server.api.http.middleware import RequestMiddleware
 from corelm.server.api.openai import chat, completions, responses, tokens
 from corelm.server.api.service import Service, ServiceArg
 
@@ -29,7 +29,7 @@ def create_app(service: Service) -> FastAPI:
     for routes in (router, completions.router, chat.router, responses.router, tokens.router):
         app.include_router(routes)
     handle_errors(app)
-    app.add_middleware(Guard, settings, service.admission)
+    app.add_middleware(RequestMiddleware, settings, service.queue_limits)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -61,7 +61,7 @@ async def metrics(service: ServiceArg) -> Response:
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: ServiceArg) -> Response:
-    is_down = service.worker.has_failed or service.admission.closed_because
+    is_down = service.worker.has_failed or service.queue_limits.closed_because
     return Response(status_code=503 if is_down else 200)
 
 
@@ -73,7 +73,7 @@ async def list_models(service: ServiceArg) -> Response:
         "owned_by": "corelm",
         "root": service.worker.settings.model,
         "parent": None,
-        "max_model_len": service.intake.max_len,
+        "max_model_len": service.validator.max_len,
         "permission": [],
     }
     cards = [{"id": name} | card for name in service.model_names]

@@ -15,7 +15,7 @@ from corelm.server.api.http.errors import error_response, json_response
 from corelm.server.api.http.queue_limits import Ticket
 from corelm.server.api.openai.fields import Json
 from corelm.server.api.service import Service
-from corelm.server.engine.request import Event, Request
+from corelm.server.engine.request import EngineRequest, Event
 
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,7 +30,7 @@ class Reply(Response):
 
     names_events: ClassVar[bool] = False  # each frame by its type; else the stream ends in [DONE]
 
-    def __init__(self, service: Service, request: Request, is_streamed: bool) -> None:
+    def __init__(self, service: Service, request: EngineRequest, is_streamed: bool) -> None:
         super().__init__()
         self.service = service
         self.request = request
@@ -113,7 +113,7 @@ class Reply(Response):
         return f"{name}data: {json.dumps(frame, separators=(',', ':'))}\n\n"
 
 
-def _waiting_bytes(request: Request) -> int:
+def _waiting_bytes(request: EngineRequest) -> int:
     per_token = TOKEN_BYTES + _scores_bytes(request.params.prompt_logprobs)
     return request.params.n * sum(CHOICE_BYTES + per_token * len(ids) for ids in request.prompts)
 

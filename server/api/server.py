@@ -48,15 +48,15 @@ class Server(uvicorn.Server):
         self._closed_at = 0.0
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if self.service.admission.closed_because and sig == signal.SIGINT:
+        if self.service.queue_limits.closed_because and sig == signal.SIGINT:
             os._exit(130)
-        self.service.admission.closed_because = "the server is stopping: retry on another"
+        self.service.queue_limits.closed_because = "the server is stopping: retry on another"
 
     async def on_tick(self, counter: int) -> bool:
-        worker, admission = self.service.worker, self.service.admission
+        worker, queue_limits = self.service.worker, self.service.queue_limits
         if worker.has_failed:
-            admission.closed_because = ENGINE_FAILED
-        if not admission.closed_because:
+            queue_limits.closed_because = ENGINE_FAILED
+        if not queue_limits.closed_because:
             return await super().on_tick(counter)
         grace = self.service.settings.shutdown_timeout
         if not self._closed_at:
@@ -64,9 +64,9 @@ class Server(uvicorn.Server):
             logger.info("Stopping. Open requests get %g s; Ctrl-C again ends them.", grace)
         waited = time.monotonic() - self._closed_at
         if waited >= grace:
-            worker.end_all(admission.closed_because, 503)
+            worker.end_all(queue_limits.closed_because, 503)
             return True
-        return self.should_exit or (waited >= NOTICE_SECONDS and not admission.requests)
+        return self.should_exit or (waited >= NOTICE_SECONDS and not queue_limits.requests)
 
 
 def run_server(service: Service, listener: socket.socket) -> None:

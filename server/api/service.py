@@ -9,10 +9,10 @@ import fastapi
 from corelm.configs.api import ApiConfig
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
-from corelm.server.api.http.queue_limits import Admission
+from corelm.server.api.http.queue_limits import QueueLimits
 from corelm.server.api.openai.fields import GenerationBody
 from corelm.server.chat.dialect import Dialect
-from corelm.server.engine.request import Request
+from corelm.server.engine.request import EngineRequest
 from corelm.server.engine.worker import EngineWorker
 from corelm.server.text.grammar import Grammar
 
@@ -24,9 +24,9 @@ class Service:
     def __init__(self, worker: EngineWorker, settings: ApiConfig) -> None:
         self.worker = worker
         self.settings = settings
-        self.admission = Admission(settings.max_num_queued_reqs, worker.engine.spare_bytes)
-        self.intake = worker.engine.intake
-        self.tokenizer = self.intake.tokenizer
+        self.queue_limits = QueueLimits(settings.max_num_queued_reqs, worker.engine.spare_bytes)
+        self.validator = worker.engine.validator
+        self.tokenizer = self.validator.tokenizer
         self.model_names = worker.settings.model_names
         self.dialect = Dialect.of(settings.chat_template or self.tokenizer.chat_template, settings)
         self.started = int(time.time())
@@ -40,7 +40,7 @@ class Service:
             )
 
     def encode(self, body: GenerationBody, text: str, add_special_tokens: bool) -> list[int]:
-        limit = self.intake.max_len
+        limit = self.validator.max_len
         end = self.tokenizer.affordable_end(text, limit)
         if len(end) < len(text) and not body.truncate_prompt_tokens:
             raise RequestError(
@@ -52,15 +52,15 @@ class Service:
 
     def request(
         self, body: GenerationBody, prompts: list[list[int]], grammar: Grammar | None, **chosen: Any
-    ) -> Request:
+    ) -> EngineRequest:
         """A value comes from the route (`chosen`), else the body, else the model's defaults."""
         given = {name: getattr(body, name) for name in SAMPLING_FIELDS} | chosen
         given["structured_outputs"] = None  # `grammar` holds it
-        defaults: dict[str, Any] = {"max_tokens": None} | self.intake.sampling_defaults
+        defaults: dict[str, Any] = {"max_tokens": None} | self.validator.sampling_defaults
         params = SamplingParams(**defaults | {k: v for k, v in given.items() if v is not None})
         if len(prompts) * params.n > MAX_CHOICES:
             raise RequestError(f"prompts times n is at most {MAX_CHOICES}: split the request", "n")
-        return self.intake.request(prompts, params, grammar, body.cache_salt)
+        return self.validator.request(prompts, params, grammar, body.cache_salt)
 
 
 async def _service(http: fastapi.Request) -> Service:

@@ -11,12 +11,12 @@ from corelm.server.api.service import Service
 from corelm.server.chat.parsers.base import OutputParser
 from corelm.server.chat.template import render
 from corelm.server.chat.turn_grammar import TurnGrammar
-from corelm.server.engine.request import Request
+from corelm.server.engine.request import EngineRequest
 
 
 @dataclass(frozen=True)
 class Turn:
-    request: Request
+    request: EngineRequest
     parser: Callable[[], OutputParser]  # makes one for each choice
 
 

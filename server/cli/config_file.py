@@ -16,7 +16,7 @@ MAX_CONFIG_BYTES = 1 << 20
 GUARDS = ("api-key", "ssl-")
 
 
-def read_config(path: Path, parser: argparse.ArgumentParser) -> list[str]:
+def config_file_words(path: Path, parser: argparse.ArgumentParser) -> list[str]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise StartError(f"a config file is at most {MAX_CONFIG_BYTES} bytes")

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
 from corelm.server.cli import vllm_flags
-from corelm.server.cli.config_file import read_config
+from corelm.server.cli.config_file import config_file_words
 from corelm.server.cli.vllm_environment import read_environment
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
@@ -88,7 +88,9 @@ def parse_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
         parser.error(f"two models are named, {flags.model_tag} and {flags.model}: keep one")
     if flags.config:
         try:
-            from_file = parser.parse_args(read_config(Path(flags.config).expanduser(), parser))
+            from_file = parser.parse_args(
+                config_file_words(Path(flags.config).expanduser(), parser)
+            )
         except StartError as error:
             raise StartError(f"{flags.config}: {error}") from error
         flags = parser.parse_args(argv, namespace=from_file)

@@ -9,7 +9,7 @@ from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.errors import StartError
 from corelm.configs.sampling import SamplingParams, StructuredOutputsParams
 from corelm.server.engine.engine import Engine
-from corelm.server.engine.request import Request
+from corelm.server.engine.request import EngineRequest
 
 SHORT_PROMPT, PREFILL_PROMPT, CLIENT_PROMPT = 32, 1024, 64
 REPLY = 64
@@ -20,7 +20,7 @@ ENDLESS_JSON = StructuredOutputsParams(
 
 class Bench:
     def __init__(self, engine: Engine) -> None:
-        if engine.intake.max_len < 4 * REPLY:
+        if engine.validator.max_len < 4 * REPLY:
             raise StartError(f"the benchmark needs a --max-model-len of at least {4 * REPLY}")
         if engine.scheduler.max_running < 2:
             raise StartError("the benchmark needs a --max-num-seqs of at least 2")
@@ -30,7 +30,7 @@ class Bench:
 
     def run(self, context: int, clients: int) -> list[tuple[str, str]]:
         capacity = self.engine.scheduler.pool.size * BLOCK_SIZE - 2 * REPLY  # beside a stream
-        longest = min(self.engine.intake.max_len - REPLY, capacity)
+        longest = min(self.engine.validator.max_len - REPLY, capacity)
         context, prefill = min(context, longest), min(PREFILL_PROMPT, longest)
         prompts = 2 * SHORT_PROMPT + prefill + context + clients * CLIENT_PROMPT
         self.progress.reset(prompts + (3 + clients) * REPLY + 1)
@@ -54,21 +54,21 @@ class Bench:
 
     def _request(
         self, length: int, new_tokens: int | None, rule: StructuredOutputsParams | None = None
-    ) -> Request:
-        prompt = self.rng.choices(range(self.engine.intake.vocab_size), k=length)
+    ) -> EngineRequest:
+        prompt = self.rng.choices(range(self.engine.validator.vocab_size), k=length)
         params = SamplingParams(
             temperature=0, max_tokens=new_tokens, ignore_eos=True, structured_outputs=rule
         )
-        return self.engine.intake.request([prompt], params)
+        return self.engine.validator.request([prompt], params)
 
-    def _step(self) -> list[Request]:
+    def _step(self) -> list[EngineRequest]:
         """The requests that got a token."""
         events = self.engine.step()
         left = (self.progress.total or 0) - self.progress.n
         self.progress.update(min(self.engine.step_tokens, left))
         return [event.request for event in events]
 
-    def _seconds(self, requests: list[Request]) -> tuple[float, float]:
+    def _seconds(self, requests: list[EngineRequest]) -> tuple[float, float]:
         """Until the first token, and from then to the last."""
         for request in requests:
             self.engine.add(request)

@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from corelm.configs.errors import RequestError
 from corelm.model.sampling.bitmask import Bitmask, all_but
-from corelm.server.engine.request import Request
+from corelm.server.engine.request import EngineRequest
 from corelm.server.text.grammar import next_mask
 
 # Threads start only as they are needed, and llguidance lets go of the GIL.
@@ -17,7 +17,9 @@ GRAMMAR_THREADS = ThreadPoolExecutor(128, "grammar")
 
 
 class Constraints:
-    def __init__(self, request: Request, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+    def __init__(
+        self, request: EngineRequest, vocab_size: int, eos_token_ids: Collection[int]
+    ) -> None:
         self._request = request
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids

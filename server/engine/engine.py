@@ -14,18 +14,18 @@ from corelm.model.load.loader import load_decoder
 from corelm.model.load.plan import plan_model
 from corelm.model.run.runner import Runner
 from corelm.server.engine.metrics import Metrics
-from corelm.server.engine.request import Event, Request
+from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.blocks import BlockPool
 from corelm.server.engine.schedule.scheduler import Scheduler
-from corelm.server.engine.schedule.token_budget import Pacer
-from corelm.server.engine.sequence import Sequence
-from corelm.server.engine.validation import Intake
+from corelm.server.engine.schedule.token_budget import TokenBudgetTuner
+from corelm.server.engine.sequence import SequenceState
+from corelm.server.engine.validation import RequestValidator
 
 GRAMMAR_PATIENCE = 0.003  # seconds that a step waits for grammars before it goes on without them
 
 
 class Engine:
-    """One thread at a time may use it. Its `intake` and `metrics` are for any thread."""
+    """One thread at a time may use it. Its `validator` and `metrics` are for any thread."""
 
     def __init__(self, settings: EngineConfig) -> None:
         self.threads = settings.threads or Machine().threads()
@@ -34,9 +34,9 @@ class Engine:
         build = plan_model(folder, settings)
         config = build.config
         self.spare_bytes = build.spare_bytes
-        self.intake = Intake(folder, settings, config, build.max_len)
+        self.validator = RequestValidator(folder, settings, config, build.max_len)
         self.runner = Runner(load_decoder(build))
-        self.scheduler = Scheduler[Sequence](
+        self.scheduler = Scheduler[SequenceState](
             BlockPool(build.cache_blocks),
             settings.max_num_seqs,
             settings.enable_prefix_caching,
@@ -45,26 +45,28 @@ class Engine:
         # The position at which a token's attention takes as much arithmetic as its linear layers.
         queries = config.layer_types.count("full_attention") * config.num_heads * config.head_size
         depth_scale = build.checkpoint.layer_parameters() / max(1, 2 * queries)
-        self.pacer = Pacer(settings.step_tokens(self.threads), depth_scale)
+        self.budget_tuner = TokenBudgetTuner(settings.step_tokens(self.threads), depth_scale)
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
         self._speculation = Speculation.of(settings.speculative_config)
         self._seeds = random.Random(settings.seed)
-        self._unfinished: dict[Request, dict[int, Sequence]] = {}
+        self._unfinished: dict[EngineRequest, dict[int, SequenceState]] = {}
 
     @property
     def is_idle(self) -> bool:
         return not self._unfinished
 
-    def add(self, request: Request) -> None:
+    def add(self, request: EngineRequest) -> None:
         given = request.params.seed
         sequences = self._unfinished[request] = {}
         for choice in range(request.choices):
             seed = self._seeds.getrandbits(64) if given is None else given
-            sequences[choice] = Sequence(request, choice, seed, self.intake, self._speculation)
+            sequences[choice] = SequenceState(
+                request, choice, seed, self.validator, self._speculation
+            )
             self.scheduler.add(sequences[choice])
 
-    def abort(self, request: Request) -> None:
+    def abort(self, request: EngineRequest) -> None:
         for sequence in self._unfinished.pop(request, {}).values():
             self.scheduler.remove(sequence)
             self.metrics.count_finish("abort")
@@ -77,7 +79,7 @@ class Engine:
     def step(self) -> list[Event]:
         self._pause_for_grammars()
         started = time.monotonic()
-        budget = self.pacer.budget(any(seq.output_length for seq in self.scheduler.running))
+        budget = self.budget_tuner.budget(any(seq.output_length for seq in self.scheduler.running))
         scheduled = self.scheduler.schedule(budget)
         self.step_tokens = sum(len(positions) for _, positions in scheduled)
         if not scheduled:
@@ -96,7 +98,7 @@ class Engine:
                     self.metrics.count_draft(len(job.draft), right)
                 if event.finish_reason:
                     self._finish(event.request, event.choice)
-        self.pacer.record(budget, ended - started)
+        self.budget_tuner.record(budget, ended - started)
         return events
 
     def _pause_for_grammars(self) -> None:
@@ -115,7 +117,7 @@ class Engine:
             mask = sequence.constraints.pending
             sequence.is_paused = mask is not None and not mask.done()
 
-    def _finish(self, request: Request, choice: int) -> None:
+    def _finish(self, request: EngineRequest, choice: int) -> None:
         self.scheduler.remove(self._unfinished[request].pop(choice))
         if not self._unfinished[request]:
             del self._unfinished[request]

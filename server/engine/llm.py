@@ -14,7 +14,7 @@ from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
 from corelm.model.sampling.scores import Scores
 from corelm.server.engine.engine import Engine
-from corelm.server.engine.request import Event, Request, fold
+from corelm.server.engine.request import EngineRequest, Event, fold
 
 # Text, token ids, {"prompt": text} or {"prompt_token_ids": ids}.
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -61,12 +61,12 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Without params, the model's own defaults apply."""
         batch = _as_batch(prompts)
-        params = sampling_params or SamplingParams(**self._engine.intake.sampling_defaults)
+        params = sampling_params or SamplingParams(**self._engine.validator.sampling_defaults)
         each = [params] * len(batch) if isinstance(params, SamplingParams) else params
         if len(each) != len(batch):
             raise RequestError("give one SamplingParams, or one for each prompt")
         requests = [
-            self._engine.intake.request([self._tokenize(p)], one)
+            self._engine.validator.request([self._tokenize(p)], one)
             for p, one in zip(batch, each, strict=True)
         ]
         events = self._run(requests)
@@ -76,12 +76,14 @@ class LLM:
         ]
 
     def _tokenize(self, prompt: str | list[int]) -> list[int]:
-        return self._engine.intake.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        return (
+            self._engine.validator.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        )
 
-    def _run(self, requests: list[Request]) -> dict[Request, list[Event]]:
+    def _run(self, requests: list[EngineRequest]) -> dict[EngineRequest, list[Event]]:
         engine = self._engine
         torch.set_num_threads(engine.threads)
-        events: dict[Request, list[Event]] = {request: [] for request in requests}
+        events: dict[EngineRequest, list[Event]] = {request: [] for request in requests}
         try:
             for request in requests:
                 engine.add(request)
@@ -95,7 +97,9 @@ class LLM:
             raise
         return events
 
-    def _output(self, prompt: Prompt, request: Request, choices: list[Event]) -> RequestOutput:
+    def _output(
+        self, prompt: Prompt, request: EngineRequest, choices: list[Event]
+    ) -> RequestOutput:
         params = request.params
         outputs = [
             CompletionOutput(
@@ -118,7 +122,7 @@ class LLM:
         )
 
     def _logprobs(self, scores: Scores) -> dict[int, Logprob]:
-        text = self._engine.intake.tokenizer.token_text
+        text = self._engine.validator.tokenizer.token_text
         return {
             score.token_id: Logprob(score.logprob, score.rank, text(score.token_id))
             for score in (scores.chosen, *scores.top)

@@ -13,7 +13,7 @@ from corelm.server.text.grammar import CompiledGrammar
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class EngineRequest:
     """Tokenized prompts. Choice number `prompt * n + sample` is one sequence in the engine."""
 
     prompts: list[list[int]]
@@ -37,7 +37,7 @@ class Request:
 class Event:
     """What one choice gained. Its last event has a `finish_reason`: stop, length or error."""
 
-    request: Request
+    request: EngineRequest
     choice: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Event:
     error: RequestError | None = None
 
 
-def fold(request: Request, events: Iterable[Event]) -> list[Event]:
+def fold(request: EngineRequest, events: Iterable[Event]) -> list[Event]:
     """A whole reply is its stream added up: one event for each choice, in order."""
     totals = [Event(request, choice) for choice in range(request.choices)]
     texts: list[list[str]] = [[] for _ in totals]

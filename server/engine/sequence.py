@@ -9,24 +9,24 @@ from corelm.model.sampling.scores import Scores
 from corelm.server.engine.constraints import Constraints
 from corelm.server.engine.drafter import Drafter
 from corelm.server.engine.metrics import Timeline
-from corelm.server.engine.request import Event, Request
+from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.scheduler import Schedulable
-from corelm.server.engine.validation import Intake
+from corelm.server.engine.validation import RequestValidator
 from corelm.server.text.detokenizer import Detokenizer
 
 NOT_FINITE = "the model's logits are not finite: its weights may be damaged"
 
 
-class Sequence(Schedulable):
+class SequenceState(Schedulable):
     def __init__(
         self,
-        request: Request,
+        request: EngineRequest,
         choice: int,
         seed: int,
-        intake: Intake,
+        validator: RequestValidator,
         speculation: Speculation | None,
     ) -> None:
-        params, max_len, eos_token_ids = request.params, intake.max_len, intake.eos_token_ids
+        params, max_len, eos_token_ids = request.params, validator.max_len, validator.eos_token_ids
         prompt = request.prompts[choice // params.n]
         # Scores of prompt tokens come only from computing them.
         super().__init__(list(prompt), params.prompt_logprobs is None, request.cache_salt)
@@ -38,8 +38,8 @@ class Sequence(Schedulable):
         # A finished grammar allows nothing else, so it ends the sequence even under ignore_eos.
         self.eos_token_ids = () if params.ignore_eos and not request.grammar else eos_token_ids
         self.sampler = Sampler(params, prompt, seed, choice % params.n)
-        self.constraints = Constraints(request, intake.vocab_size, eos_token_ids)
-        self.detokenizer = Detokenizer(intake.tokenizer.backend, prompt, params)
+        self.constraints = Constraints(request, validator.vocab_size, eos_token_ids)
+        self.detokenizer = Detokenizer(validator.tokenizer.backend, prompt, params)
         self.drafter = Drafter(speculation) if speculation else None
         self.timeline = Timeline(request.arrival)
         self.prompt_scores: list[Scores] = []

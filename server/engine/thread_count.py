@@ -16,7 +16,7 @@ WINDOW_SECONDS = 0.25
 TOLERATED_WAIT = 0.25  # in cores
 
 
-class Governor:
+class ThreadCountTuner:
     """For the engine's thread."""
 
     def __init__(self, most_threads: int) -> None:

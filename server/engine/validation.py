@@ -10,12 +10,12 @@ from corelm.configs.model import ModelConfig, token_ids
 from corelm.configs.sampling import SamplingParams
 from corelm.model.sampling.bitmask import bitmask
 from corelm.server.engine.generation_config import read_generation_config
-from corelm.server.engine.request import Request
+from corelm.server.engine.request import EngineRequest
 from corelm.server.text.grammar import Grammar, GrammarCompiler
 from corelm.server.text.tokenizer import load_tokenizer
 
 
-class Intake:
+class RequestValidator:
     """For any thread, so that slow work stays off the engine's."""
 
     def __init__(self, folder: Path, settings: EngineConfig, config: ModelConfig, max_len: int):
@@ -37,7 +37,7 @@ class Intake:
         params: SamplingParams,
         grammar: Grammar | None = None,
         cache_salt: str | None = None,
-    ) -> Request:
+    ) -> EngineRequest:
         """A `grammar` takes the place of the params' structured_outputs."""
         room = self.max_len - (params.max_tokens != 0)
         if keep := params.truncate_prompt_tokens:
@@ -58,7 +58,7 @@ class Intake:
             space + word.lstrip() for word in params.bad_words or () for space in ("", " ")
         }
         allowed = params.allowed_token_ids
-        return Request(
+        return EngineRequest(
             prompts,
             params,
             cache_salt,

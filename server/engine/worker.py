@@ -11,8 +11,8 @@ from functools import partial
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
 from corelm.server.engine.engine import Engine
-from corelm.server.engine.request import Event, Request
-from corelm.server.engine.thread_count import Governor
+from corelm.server.engine.request import EngineRequest, Event
+from corelm.server.engine.thread_count import ThreadCountTuner
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ class EngineWorker:
         self.has_failed = False
         self._ended_because = ""
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._outboxes: dict[Request, asyncio.Queue[Event]] = {}  # touched only by the loop
+        self._outboxes: dict[EngineRequest, asyncio.Queue[Event]] = {}  # touched only by the loop
         self._loop: asyncio.AbstractEventLoop
         loaded: Future[Engine] = Future()
         self._thread = threading.Thread(target=self._run, args=[loaded], name="engine", daemon=True)
         self._thread.start()
         self.engine = loaded.result()
 
-    async def generate(self, request: Request) -> AsyncGenerator[Event]:
+    async def generate(self, request: EngineRequest) -> AsyncGenerator[Event]:
         """The events of a validated request. Closing the stream early aborts the request."""
         self._loop = asyncio.get_running_loop()
         outbox = self._outboxes[request] = asyncio.Queue()
@@ -72,10 +72,10 @@ class EngineWorker:
             return
         loaded.set_result(engine)
         try:
-            governor = None if self.settings.threads else Governor(engine.threads)
+            thread_tuner = None if self.settings.threads else ThreadCountTuner(engine.threads)
             while self._read_inbox(engine):
-                if governor:
-                    governor.adjust()
+                if thread_tuner:
+                    thread_tuner.adjust()
                 if events := engine.step():
                     self._post(partial(self._deliver, events))
         except BaseException:

@@ -11,15 +11,15 @@ from corelm.configs.api import ApiConfig
 from corelm.configs.errors import RequestError
 from corelm.server.api.http.body_limits import read_body
 from corelm.server.api.http.errors import error_response
-from corelm.server.api.http.queue_limits import Admission
+from corelm.server.api.http.queue_limits import QueueLimits
 
 OPEN_PATHS = ("/", "/health", "/metrics")  # all others need the key
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, settings: ApiConfig, admission: Admission) -> None:
+class RequestMiddleware:
+    def __init__(self, app: ASGIApp, settings: ApiConfig, queue_limits: QueueLimits) -> None:
         self.app = app
-        self.admission = admission
+        self.queue_limits = queue_limits
         self.keys = [key.encode() for key in settings.api_key]
         self.returns_id = settings.enable_request_id_headers
 
@@ -44,7 +44,7 @@ class Guard:
             try:
                 self._check_key(request)
                 if request.method == "POST":
-                    state.ticket = held.enter_context(self.admission.ticket())
+                    state.ticket = held.enter_context(self.queue_limits.ticket())
                     body = await read_body(request, state.ticket)
                     unread.append({"type": "http.request", "body": body})
             except RequestError as error:

@@ -11,7 +11,7 @@ MOST_BYTES = 4096 * MIB
 ARRIVALS_SHARE = 0.75  # the rest is kept for replies that are under way
 
 
-class Admission:
+class QueueLimits:
     """Only the event loop touches it."""
 
     def __init__(self, most_requests: int, spare_bytes: int) -> None:
@@ -41,20 +41,20 @@ class Admission:
 class Ticket:
     """One open request's share."""
 
-    def __init__(self, admission: Admission) -> None:
-        self.admission = admission
+    def __init__(self, queue_limits: QueueLimits) -> None:
+        self.queue_limits = queue_limits
         self.bytes = 0
 
     def charge(self, size: int, is_under_way: bool = False) -> None:
         """Counts memory that the request is about to take, or refuses the request."""
-        room = int(self.admission.most_bytes * (1 if is_under_way else ARRIVALS_SHARE))
+        room = int(self.queue_limits.most_bytes * (1 if is_under_way else ARRIVALS_SHARE))
         if self.bytes + size > room:
             raise RequestError(
                 f"this request needs over {room // MIB} MiB, all that is set aside for requests: "
                 "split it, lower n or logprobs, or give the server more memory",
                 status=413,
             )
-        if self.admission.bytes + size > room:
+        if self.queue_limits.bytes + size > room:
             raise RequestError("the queue's memory is full: retry", status=429)
         self.bytes += size
-        self.admission.bytes += size
+        self.queue_limits.bytes += size

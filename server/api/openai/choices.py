@@ -9,7 +9,7 @@ from corelm.server.api.http.errors import error_body
 from corelm.server.api.openai.fields import GenerationBody, Json, StreamOptions
 from corelm.server.api.reply import Reply
 from corelm.server.api.service import Service
-from corelm.server.engine.request import Event, Request, fold
+from corelm.server.engine.request import EngineRequest, Event, fold
 
 LOGPROB_FLOOR = -9999.0
 
@@ -23,7 +23,7 @@ class ChoicesReply(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, body: GenerationBody, request: Request) -> None:
+    def __init__(self, service: Service, body: GenerationBody, request: EngineRequest) -> None:
         super().__init__(service, request, body.stream)
         self.asked = body
         self.request_id = body.request_id or ""

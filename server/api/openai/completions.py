@@ -13,7 +13,7 @@ from corelm.server.api.http.body_limits import MAX_VALUES
 from corelm.server.api.openai.choices import ChoicesReply, logprob
 from corelm.server.api.openai.fields import GenerationBody, Json, TokenIds
 from corelm.server.api.service import MAX_CHOICES, Service, ServiceArg
-from corelm.server.engine.request import Event, Request
+from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.text.grammar import Grammar
 
 router = APIRouter()
@@ -72,7 +72,7 @@ class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
     asked: CompletionBody
 
-    def __init__(self, service: Service, body: CompletionBody, request: Request) -> None:
+    def __init__(self, service: Service, body: CompletionBody, request: EngineRequest) -> None:
         super().__init__(service, body, request)
         self.offsets = [0] * request.choices
 

@@ -33,7 +33,7 @@ def tokenize(body: TokenizeBody, service: ServiceArg) -> Response:
     if (body.prompt is None) == (not body.messages):
         raise RequestError("send either prompt or messages", "prompt")
     text = render(service, body) if body.prompt is None else body.prompt
-    limit = service.intake.max_len
+    limit = service.validator.max_len
     if service.tokenizer.affordable_end(text, most := max(limit, MOST_TOKENS)) != text:
         raise RequestError(f"send at most about {most} tokens at a time", "prompt")
     is_given = "add_special_tokens" in body.model_fields_set
@@ -47,7 +47,7 @@ def tokenize(body: TokenizeBody, service: ServiceArg) -> Response:
 @router.post("/detokenize")
 def detokenize(body: DetokenizeBody, service: ServiceArg) -> Response:
     service.check_model(body.model)
-    service.intake.check_ids("tokens", body.tokens)
+    service.validator.check_ids("tokens", body.tokens)
     return json_response({"prompt": service.tokenizer.decode(body.tokens)})
 
 

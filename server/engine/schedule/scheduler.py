@@ -14,7 +14,7 @@ from corelm.configs.engine import BLOCK_SIZE
 from corelm.model.run.batch import Slots
 from corelm.server.engine.schedule.blocks import EMPTY_PREFIX, BlockPool, Prefix
 from corelm.server.engine.schedule.states import StatePool
-from corelm.server.engine.schedule.token_budget import Budget
+from corelm.server.engine.schedule.token_budget import TokenBudget
 
 # Taken ahead while half the pool is free, so that a sequence's blocks lie in runs.
 SPARE_BLOCKS = 7
@@ -68,7 +68,7 @@ class Scheduler(Generic[S]):
         if self.states:
             self.states.clear()
 
-    def schedule(self, budget: Budget) -> list[tuple[S, range]]:
+    def schedule(self, budget: TokenBudget) -> list[tuple[S, range]]:
         """The positions that each sequence computes. Known ones count as computed from now on."""
         step: list[tuple[S, range]] = []
         preemptions, index = self.preemptions, 0

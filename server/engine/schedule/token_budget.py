@@ -9,7 +9,7 @@ LEAST_CHUNK = 8  # tokens; a prompt moves on however busy the step is
 
 
 @dataclass
-class Budget:
+class TokenBudget:
     """What one step may compute. A token at position p is 1 + p / `depth_scale` units of work."""
 
     tokens: int
@@ -34,7 +34,7 @@ class Budget:
         return count
 
 
-class Pacer:
+class TokenBudgetTuner:
     """Learns how much work this machine does in a second."""
 
     def __init__(self, max_tokens: int, depth_scale: float) -> None:
@@ -42,11 +42,11 @@ class Pacer:
         self.depth_scale = depth_scale
         self.work_per_second = 4.0 * LEAST_CHUNK
 
-    def budget(self, streams_wait: bool) -> Budget:
+    def budget(self, streams_wait: bool) -> TokenBudget:
         work = self.work_per_second * (STEP_SECONDS if streams_wait else LONE_STEP_SECONDS)
-        return Budget(self.max_tokens, work, self.depth_scale)
+        return TokenBudget(self.max_tokens, work, self.depth_scale)
 
-    def record(self, budget: Budget, seconds: float) -> None:
+    def record(self, budget: TokenBudget, seconds: float) -> None:
         # A quick step may have been bound by memory, so it shows only a floor of the speed.
         speed = budget.work_done / seconds
         if speed > self.work_per_second or seconds > STEP_SECONDS:

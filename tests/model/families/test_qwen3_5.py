@@ -88,7 +88,7 @@ def test_a_checkpoint_as_published(hybrid, tmp_path):
     actual = our_logprobs(eager(tmp_path, dtype="float32"), tokens.tolist())
     assert (actual - expected[:, 0]).abs().max() < 2e-4
     shorter = {"text_config": {"max_position_embeddings": 99}}
-    assert eager(tmp_path, hf_overrides=shorter)._engine.intake.max_len == 99
+    assert eager(tmp_path, hf_overrides=shorter)._engine.validator.max_len == 99
 
 
 @pytest.mark.parametrize("settings", [{}, {"quantization": "int4", "kv_cache_dtype": "int8"}])

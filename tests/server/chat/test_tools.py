@@ -92,7 +92,7 @@ def test_forced_calls_are_valid_by_grammar(request, server):
 @pytest.mark.parametrize("server", ["thinker", "client"])
 def test_a_strict_tool_is_enforced_but_not_forced(request, script, server):
     client = request.getfixturevalue(server)
-    tokenizer = client.worker.engine.intake.tokenizer.pretrained
+    tokenizer = client.worker.engine.validator.tokenizer.pretrained
     tools = [openai.pydantic_function_tool(Weather, name="weather")]
     script("Plain <b>words</b>.", tokenizer)
     assert ask(client, tools=tools)[1] == "Plain <b>words</b>."

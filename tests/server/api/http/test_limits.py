@@ -129,25 +129,25 @@ def test_input_past_a_limit_leaves_memory_flat(tiny_copy, tmp_path):
 
 def test_a_full_queue(tiny, slow_steps):
     with threaded_server(tiny, {"max_num_queued_reqs": 2}) as client:
-        admission = client.service.admission
+        queue_limits = client.service.queue_limits
         with open_request(client), open_request(client):
-            wait_until(lambda: admission.requests == 2)
+            wait_until(lambda: queue_limits.requests == 2)
             response = client.post(COMPLETIONS, json={"prompt": "a"})
             assert (response.status_code, response.headers["retry-after"]) == (429, "1")
             assert client.get("/health").status_code == 200
-        wait_until(lambda: admission.requests == admission.bytes == 0)
+        wait_until(lambda: queue_limits.requests == queue_limits.bytes == 0)
         client.complete(prompt="a", max_tokens=1)
 
 
 def test_the_queues_memory(tiny, slow_steps):
     with threaded_server(tiny) as client:
-        admission, scheduler = client.service.admission, client.worker.engine.scheduler
-        admission.most_bytes = 1 << 20
+        queue_limits, scheduler = client.service.queue_limits, client.worker.engine.scheduler
+        queue_limits.most_bytes = 1 << 20
         assert "lower n" in client.refusal(COMPLETIONS, 413, prompt="a", n=128)["message"]
         with open_request(client, n=64):
             wait_until(lambda: scheduler.running)
             client.refusal(COMPLETIONS, 429, prompt="a", n=64)
-        wait_until(lambda: not admission.bytes)
+        wait_until(lambda: not queue_limits.bytes)
         # A reply that is kept whole counts as it grows. A stream keeps nothing.
         growing = {"prompt": "a", "n": 32, "logprobs": 20, "max_tokens": 4, "ignore_eos": True}
         client.refusal(COMPLETIONS, 413, **growing)
@@ -170,7 +170,7 @@ def test_a_client_that_stops_sending_is_dropped(client, monkeypatch, sent):
     with socket.create_connection(("127.0.0.1", client.port), timeout=10) as peer:
         peer.sendall(sent)
         assert peer.recv(1) == b""
-    wait_until(lambda: not client.service.admission.requests)
+    wait_until(lambda: not client.service.queue_limits.requests)
 
 
 def test_a_client_that_stops_reading_frees_its_blocks(tiny, monkeypatch, slow_steps):

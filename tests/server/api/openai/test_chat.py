@@ -64,7 +64,7 @@ def test_qwen3s_template_and_defaults(tiny_qwen3, requests):
     [request] = requests
     assert request.prompts == [expected["input_ids"]]
     assert (request.params.temperature, request.params.top_k, request.params.top_p) == (1, 20, 0.95)
-    assert client.worker.engine.intake.eos_token_ids == {151645, 151643}
+    assert client.worker.engine.validator.eos_token_ids == {151645, 151643}
 
 
 def test_a_template_cannot_run_code(tiny):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.server.engine.schedule.blocks import BlockPool
 from corelm.server.engine.schedule.scheduler import Schedulable, Scheduler
-from corelm.server.engine.schedule.token_budget import Budget
+from corelm.server.engine.schedule.token_budget import TokenBudget
 
 ARRIVALS = st.tuples(
     st.integers(0, 2),  # which family of prompts
@@ -40,7 +40,7 @@ class Simulation:
         for sequence in [s for s in self.final_length if self.abort_at[s] == self.clock]:
             self.end(sequence)
         self.clock += 1
-        step = self.scheduler.schedule(Budget(self.budget))
+        step = self.scheduler.schedule(TokenBudget(self.budget))
         assert sum(len(positions) for _, positions in step) <= self.budget
         if self.final_length:
             assert step[0][0] is next(iter(self.final_length)), "the oldest must always advance"

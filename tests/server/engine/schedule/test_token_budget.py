@@ -1,13 +1,13 @@
-from corelm.server.engine.schedule.token_budget import STEP_SECONDS, Pacer
+from corelm.server.engine.schedule.token_budget import STEP_SECONDS, TokenBudgetTuner
 
 
 def test_chunks_are_sized_to_the_machine_while_streams_wait():
-    pacer, speed, position, longest = Pacer(2048, depth_scale=4000), 150, 0, 0
+    tuner, speed, position, longest = TokenBudgetTuner(2048, depth_scale=4000), 150, 0, 0
     while position < 30000:
-        budget = pacer.budget(streams_wait=True)
+        budget = tuner.budget(streams_wait=True)
         assert budget.take(100, 1) == 1
         position += budget.take(position, 30000 - position)
-        pacer.record(budget, budget.work_done / speed)
+        tuner.record(budget, budget.work_done / speed)
         longest = max(longest, budget.work_done / speed)
     assert 0.8 * STEP_SECONDS < longest < 1.1 * STEP_SECONDS
-    assert pacer.budget(streams_wait=False).take(0, 5000) > 900
+    assert tuner.budget(streams_wait=False).take(0, 5000) > 900
