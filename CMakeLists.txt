@@ -21,7 +21,7 @@ function(add_kernels isa)
     CORELM_MODULE=${module} CORELM_ISA_HEADER="isa/${isa}.h")
   # Without contraction, a sum has the same bits in every copy that the compiler makes of it.
   target_compile_options(${module} PRIVATE -ffp-contract=off -fno-math-errno -Wall ${ARGN})
-  target_precompile_headers(${module} PRIVATE ops/csrc/kernels.h ops/csrc/threads.h)
+  target_precompile_headers(${module} PRIVATE ops/csrc/registry.h ops/csrc/threads.h)
   target_link_libraries(${module} PRIVATE OpenMP::OpenMP_CXX)
   install(TARGETS ${module} LIBRARY DESTINATION corelm)
 endfunction()

@@ -15,7 +15,6 @@ from accuracy import prose_windows
 from corelm import LLM, SamplingParams
 from corelm.model.run.batch import Chunk, flatten
 from corelm.ops.runtime.isa import choose_level
-from corelm.ops.runtime.kernels import SCHEMAS
 
 STEPS = 100
 
@@ -32,7 +31,7 @@ def time_kernels(spent: Counter[str]) -> None:
         return call
 
     module = import_module(f"corelm._kernels_{choose_level('auto')}")
-    for name in (*SCHEMAS, "top_logits"):
+    for name in (*module.signatures, "top_logits"):
         setattr(module, name, timed(name, getattr(module, name)))
 
 

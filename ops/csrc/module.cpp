@@ -1,7 +1,6 @@
 // The Python module of one instruction set. Each set is a library of its own, so the linker can
 // never hand code built for one CPU to another.
-#include "kernels.h"
-#include "matmul/lines.h"
+#include "registry.h"
 
 namespace {
 
@@ -26,6 +25,12 @@ void find_exchange_table() {
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }
 
+// The list is built on first use, because other files add to it while the library loads.
+std::vector<Registration>& registry() {
+  static std::vector<Registration> registrations;
+  return registrations;
+}
+
 }  // namespace
 
 bool borrow_tensor(PyObject* object, Tensor& tensor) noexcept {
@@ -45,28 +50,19 @@ bool borrow_tensor(PyObject* object, Tensor& tensor) noexcept {
   return true;
 }
 
+bool add_registration(const Registration& registration) {
+  registry().push_back(registration);
+  return true;
+}
+
 NB_MODULE(CORELM_MODULE, module) {
   find_exchange_table();
-  // These take microseconds in decode: getting the GIL back could cost more than they do.
-  module.def("rms_norm", rms_norm);
-  module.def("add_rms_norm", add_rms_norm);
-  module.def("rms_norm_gated", rms_norm_gated);
-  module.def("rotary_embedding", rotary_embedding);
-  module.def("silu_and_mul", silu_and_mul);
-  module.def("sigmoid_and_mul", sigmoid_and_mul);
-  module.def("causal_conv1d", causal_conv1d);
-  module.def("packed_capacity", packed_capacity);
-  module.def("stream_stride", stream_stride);
-  module.def("sketch_capacity", sketch_capacity);
-
-  const nb::call_guard<nb::gil_scoped_release> without_gil;
-  module.def("pack_weight", pack_weight, without_gil);
-  module.def("unpack_rows", unpack_rows, without_gil);
-  module.def("linear", linear, without_gil);
-  module.def("quantize_weight", quantize_weight, without_gil);
-  module.def("integer_linear", integer_linear, without_gil);
-  module.def("paged_attention", paged_attention, without_gil);
-  module.def("gated_delta_rule", gated_delta_rule, without_gil);
-  module.def("sketch_weight", sketch_weight, without_gil);
-  module.def("top_logits", top_logits, without_gil);
+  nb::dict signatures;  // for each kernel, the types of its parameters
+  for (const Registration& registration : registry()) {
+    registration.bind(module, registration.name);
+    nb::list types;
+    for (const char* type : registration.parameter_types) types.append(type);
+    if (types.size() > 0) signatures[registration.name] = types;
+  }
+  module.attr("signatures") = signatures;
 }

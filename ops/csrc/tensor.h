@@ -53,14 +53,23 @@ struct Tensor {
 
   // The elements of a tensor that must be contiguous.
   template <class T>
-  T* dense() const {
+  const T* dense() const {
     require(holds<T>(), "a tensor has a dtype that this kernel does not take");
     int64_t expected = 1;
     for (int axis = rank - 1; axis >= 0 && rows() * width() > 0; axis--) {
       require(shape[axis] == 1 || strides[axis] == expected, "a tensor must be contiguous");
       expected *= shape[axis];
     }
-    return static_cast<T*>(address);
+    return static_cast<const T*>(address);
+  }
+};
+
+// A tensor that a kernel writes to, and may also read. torch.compile assumes that a kernel changes
+// no other argument, so only this type gives out a pointer that can be written through.
+struct Output : Tensor {
+  template <class T>
+  T* dense() const {
+    return const_cast<T*>(Tensor::dense<T>());
   }
 };
 
@@ -93,9 +102,9 @@ class Rows {
 // Fills `tensor` if `object` is a CPU torch.Tensor.
 bool borrow_tensor(PyObject* object, Tensor& tensor) noexcept;
 
-template <>
-struct nb::detail::type_caster<Tensor> {
-  NB_TYPE_CASTER(Tensor, const_name("torch.Tensor"))
+template <class T>
+struct nb::detail::type_caster<T, std::enable_if_t<std::is_base_of_v<Tensor, T>, int>> {
+  NB_TYPE_CASTER(T, const_name("torch.Tensor"))
   bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
     return borrow_tensor(source.ptr(), value);
   }

@@ -3,9 +3,9 @@
 // order, whether one thread or many computed them: prefill and decode give the same bits.
 #include "attention/kv_cache.h"
 #include "attention/kv_int8.h"
-#include "kernels.h"
 #include "layout.h"
 #include "matmul/product.h"
+#include "registry.h"
 #include "threads.h"
 
 namespace {
@@ -63,7 +63,7 @@ class Attention {
   static constexpr bool kIsInt8 = std::is_same_v<Stored, int8_t>;
 
  public:
-  Attention(const Tensor& out, const Tensor& cache, const Tensor& query, float scale,
+  Attention(const Output& out, const Output& cache, const Tensor& query, float scale,
             Int8Codec codec = {})
       : cache_{cache.dense<Stored>(), cache.shape[0], cache.shape[1], cache.width() / kPanel},
         codec_(codec),
@@ -271,7 +271,9 @@ class Attention {
 
 }  // namespace
 
-void paged_attention(const Tensor& out, const Tensor& cache, const Tensor& scales,
+// Writes the new keys and values to the cache, then attends. Only an int8 cache has scales and a
+// balance (kv_int8.h).
+void paged_attention(const Output& out, const Output& cache, const Output& scales,
                      const Tensor& balance, const Tensor& query, const Tensor& key,
                      const Tensor& value, const Tensor& positions, const Tensor& starts,
                      const Tensor& block_tables, float scale) {
@@ -298,3 +300,4 @@ void paged_attention(const Tensor& out, const Tensor& cache, const Tensor& scale
   else
     run(Attention<float>(out, cache, query, scale));
 }
+REGISTER_KERNEL(paged_attention, Gil::kRelease);

@@ -12,7 +12,7 @@ struct Int8Codec {
   const float* balance;  // [head][part][feature]
   int64_t blocks, head_size, padded;
 
-  static Int8Codec of(const Tensor& cache, const Tensor& scales, const Tensor& balance,
+  static Int8Codec of(const Tensor& cache, const Output& scales, const Tensor& balance,
                       int64_t head_size) {
     const int64_t blocks = cache.shape[0], kv_heads = cache.shape[1];
     require(scales.has_shape({kv_heads, 2, blocks, kBlock}) &&

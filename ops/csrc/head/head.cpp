@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "head/sketch.h"
-#include "kernels.h"
 #include "matmul/row_blocks.h"
+#include "registry.h"
 
 namespace {
 
@@ -180,7 +180,9 @@ std::vector<Search> search(const Tensor& x, const Packed& weight, const Sketch& 
 
 }  // namespace
 
-void top_logits(const Tensor& values, const Tensor& ids, const Tensor& x, const Tensor& packed,
+// `allowed` is empty, or has a bit for each row and token. A token whose bit is clear counts as
+// minus infinity.
+void top_logits(const Output& values, const Output& ids, const Tensor& x, const Tensor& packed,
                 const Tensor& sketch, const Tensor& allowed) {
   const Packed& weight = Packed::of(packed);
   const int64_t rows = x.rows(), k = values.width();
@@ -199,3 +201,4 @@ void top_logits(const Tensor& values, const Tensor& ids, const Tensor& x, const 
       for (const Logit& logit : found.best) *best_values++ = logit.value, *best_ids++ = logit.id;
   });
 }
+REGISTER_HELPER(top_logits, Gil::kRelease);

@@ -1,6 +1,6 @@
 #include "head/sketch.h"
 
-#include "kernels.h"
+#include "registry.h"
 #include "threads.h"
 
 namespace {
@@ -44,12 +44,9 @@ void sketch_panel(const Sketch& sketch, const Packed& weight, int64_t panel) {
 
 }  // namespace
 
-int64_t sketch_capacity(const Tensor& packed) {
-  const Packed& weight = Packed::of(packed);
-  return Sketch(nullptr, weight).header_offset(weight.panels());
-}
+REGISTER_HELPER(sketch_capacity, Gil::kKeep);  // defined in sketch.h
 
-void sketch_weight(const Tensor& sketch, const Tensor& packed) {
+void sketch_weight(const Output& sketch, const Tensor& packed) {
   require(sketch.has_shape({sketch_capacity(packed)}),
           "sketch_weight: the buffer has the wrong size");
   const Packed& weight = Packed::of(packed);
@@ -59,3 +56,4 @@ void sketch_weight(const Tensor& sketch, const Tensor& packed) {
                  [&](int64_t panel) { sketch_panel<Lines>(target, weight, panel); });
   });
 }
+REGISTER_HELPER(sketch_weight, Gil::kRelease);

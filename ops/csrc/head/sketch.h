@@ -10,13 +10,14 @@ struct SketchHeader {
   float norm[kPanel];   // at least |w| and |s q|
 };
 
-// The sketch's bytes: the streams of lines, then a header for each panel.
+// A view of the sketch's bytes: the streams of lines, then a header for each panel.
+// Only sketch_weight, which takes them as an Output, writes to it.
 struct Sketch {
   uint8_t* data;
   int64_t lines, stride;
 
-  Sketch(uint8_t* data, const Packed& weight)
-      : data(data),
+  Sketch(const uint8_t* data, const Packed& weight)
+      : data(const_cast<uint8_t*>(data)),
         lines(weight.lines()),
         stride(stream_stride(weight.panels() * lines * SketchLines::kStreamBytes)) {}
   int64_t header_offset(int64_t panel) const {
@@ -29,6 +30,12 @@ struct Sketch {
     return data + SketchLines::offset_of(panel * lines + index, stride);
   }
 };
+
+// The size of a packed weight's sketch, in bytes.
+inline int64_t sketch_capacity(const Tensor& packed) {
+  const Packed& weight = Packed::of(packed);
+  return Sketch(nullptr, weight).header_offset(weight.panels());
+}
 
 // A norm from its sum of squares, raised past any rounding or underflow in that sum.
 inline float safe_norm(double squares) { return std::sqrt(squares) * 1.002 + 1e-15; }

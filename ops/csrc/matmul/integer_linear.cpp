@@ -1,8 +1,8 @@
 // Linear on a quantized weight. Each chunk of a row of x is rounded to int8 in steps of its own,
 // so a row's bits do not depend on the other rows.
-#include "kernels.h"
 #include "matmul/quantized.h"
 #include "matmul/row_blocks.h"
+#include "registry.h"
 
 namespace {
 
@@ -41,7 +41,8 @@ struct ScaledSums {
 
 }  // namespace
 
-void integer_linear(const Tensor& out, const Tensor& x, const Tensor& codes, const Tensor& groups,
+// quantized.h describes codes, groups, scales and balance. A bias of shape [0] means none.
+void integer_linear(const Output& out, const Tensor& x, const Tensor& codes, const Tensor& groups,
                     const Tensor& scales, const Tensor& balance, const Tensor& bias) {
   const Quantized weight(codes, groups, scales, balance, out.width());
   const Rows inputs(x);
@@ -76,3 +77,4 @@ void integer_linear(const Tensor& out, const Tensor& x, const Tensor& codes, con
       run(Int8Lines{streams});
   });
 }
+REGISTER_KERNEL(integer_linear, Gil::kRelease);

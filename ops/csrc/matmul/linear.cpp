@@ -1,8 +1,9 @@
-#include "kernels.h"
 #include "matmul/packed.h"
 #include "matmul/row_blocks.h"
+#include "registry.h"
 
-void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const Tensor& bias) {
+// A bias of shape [0] means that there is none.
+void linear(const Output& out, const Tensor& x, const Tensor& packed, const Tensor& bias) {
   const Packed& weight = Packed::of(packed);
   const Rows inputs(x);
   const int64_t rows = x.rows();
@@ -25,3 +26,4 @@ void linear(const Tensor& out, const Tensor& x, const Tensor& packed, const Tens
     });
   });
 }
+REGISTER_KERNEL(linear, Gil::kRelease);

@@ -3,8 +3,8 @@
 #include <numeric>
 #include <utility>
 
-#include "kernels.h"
 #include "matmul/packed.h"
+#include "registry.h"
 #include "threads.h"
 
 namespace {
@@ -114,12 +114,15 @@ int64_t pack_panels(uint8_t* target, const Stored* weight, const Packed& packed)
 
 }  // namespace
 
+// The most bytes that pack_weight can write.
 int64_t packed_capacity(const Tensor& weight) {
   const Packed packed = describe(weight);
   return packed.streams_end() + (packed.is_bf16 ? packed.panels() * notes_capacity(packed) : 0);
 }
+REGISTER_HELPER(packed_capacity, Gil::kKeep);
 
-int64_t pack_weight(const Tensor& packed, const Tensor& weight) {
+// Returns how many bytes it wrote, which the tests check.
+int64_t pack_weight(const Output& packed, const Tensor& weight) {
   require(packed.has_shape({packed_capacity(weight)}),
           "pack_weight: the buffer has the wrong size");
   const Packed header = describe(weight);
@@ -128,8 +131,9 @@ int64_t pack_weight(const Tensor& packed, const Tensor& weight) {
   if (header.is_bf16) return pack_panels(target, weight.dense<Bf16>(), header);
   return pack_panels(target, weight.dense<float>(), header);
 }
+REGISTER_HELPER(pack_weight, Gil::kRelease);
 
-void unpack_rows(const Tensor& out, const Tensor& packed, const Tensor& ids) {
+void unpack_rows(const Output& out, const Tensor& packed, const Tensor& ids) {
   const Packed& weight = Packed::of(packed);
   const int64_t count = ids.width();
   require(ids.rank == 1 && out.has_shape({count, weight.inputs}),
@@ -149,3 +153,4 @@ void unpack_rows(const Tensor& out, const Tensor& packed, const Tensor& ids) {
     });
   });
 }
+REGISTER_HELPER(unpack_rows, Gil::kRelease);

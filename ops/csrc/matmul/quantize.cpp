@@ -1,6 +1,6 @@
 // Writing the format of quantized.h. A vector's lanes are columns, which never mix.
-#include "kernels.h"
 #include "matmul/quantized.h"
+#include "registry.h"
 #include "threads.h"
 
 namespace {
@@ -108,7 +108,8 @@ void quantize_chunk(const Quantized& target, const Stored* weight, const float* 
 
 }  // namespace
 
-void quantize_weight(const Tensor& codes, const Tensor& groups, const Tensor& scales,
+// codes, groups, scales and balance together are one weight, as quantized.h lays it out.
+void quantize_weight(const Output& codes, const Output& groups, const Output& scales,
                      const Tensor& balance, const Tensor& weight, const Tensor& centre) {
   const int64_t outputs = weight.rows();
   require(weight.has_shape({outputs, balance.width()}) && centre.has_shape({balance.width()}),
@@ -127,3 +128,7 @@ void quantize_weight(const Tensor& codes, const Tensor& groups, const Tensor& sc
   else
     run(weight.dense<float>());
 }
+REGISTER_HELPER(quantize_weight, Gil::kRelease);
+
+// Python allocates the codes, so it needs the distance between their streams (lines.h).
+REGISTER_HELPER(stream_stride, Gil::kKeep);

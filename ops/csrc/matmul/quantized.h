@@ -82,6 +82,7 @@ struct Int4Lines {
   }
 };
 
+// A view of the tensors above. Only quantize_weight, which takes them as Outputs, writes to it.
 struct Quantized {
   uint8_t *codes, *groups;
   float* scales;
@@ -90,9 +91,9 @@ struct Quantized {
 
   Quantized(const Tensor& codes_, const Tensor& groups_, const Tensor& scales_,
             const Tensor& balance_, int64_t outputs)
-      : codes(codes_.dense<uint8_t>()),
-        groups(groups_.has_shape({0}) ? nullptr : groups_.dense<uint8_t>()),
-        scales(scales_.dense<float>()),
+      : codes(const_cast<uint8_t*>(codes_.dense<uint8_t>())),
+        groups(groups_.has_shape({0}) ? nullptr : const_cast<uint8_t*>(groups_.dense<uint8_t>())),
+        scales(const_cast<float*>(scales_.dense<float>())),
         balance(balance_.dense<float>()),
         stride(codes_.width()),
         inputs(balance_.width()),

@@ -46,7 +46,7 @@ class RowBlocks {
 // The result of a linear layer, which threads fill a block of rows and a panel at a time.
 class Results {
  public:
-  Results(const Tensor& out, const Tensor& bias)
+  Results(const Output& out, const Tensor& bias)
       : values_(out.dense<float>()),
         biases_(bias.width() ? bias.dense<float>() : nullptr),
         outputs_(out.width()) {

@@ -1,7 +1,7 @@
-#include "kernels.h"
+#include "registry.h"
 #include "threads.h"
 
-void silu_and_mul(const Tensor& out, const Tensor& x) {
+void silu_and_mul(const Output& out, const Tensor& x) {
   const int64_t width = out.width();
   require(x.rows() == out.rows() && x.width() == 2 * width, "silu_and_mul: shapes do not agree");
   const Rows inputs(x);
@@ -12,8 +12,9 @@ void silu_and_mul(const Tensor& out, const Tensor& x) {
     apply_gate<silu>(results + row * width, gate + width, gate, width);
   });
 }
+REGISTER_KERNEL(silu_and_mul, Gil::kKeep);
 
-void sigmoid_and_mul(const Tensor& out, const Tensor& x, const Tensor& gate) {
+void sigmoid_and_mul(const Output& out, const Tensor& x, const Tensor& gate) {
   const int64_t width = x.width();
   require(out.has_shape_of(x) && gate.has_shape_of(x), "sigmoid_and_mul: shapes do not agree");
   const Rows inputs(x), gates(gate);
@@ -24,3 +25,4 @@ void sigmoid_and_mul(const Tensor& out, const Tensor& x, const Tensor& gate) {
                         gates.read(row, spare_gate), width);
   });
 }
+REGISTER_KERNEL(sigmoid_and_mul, Gil::kKeep);

@@ -1,4 +1,4 @@
-#include "kernels.h"
+#include "registry.h"
 #include "threads.h"
 
 namespace {
@@ -10,7 +10,7 @@ void normalize(float* out, const float* x, const float* weight, int64_t width, f
 
 }  // namespace
 
-void rms_norm(const Tensor& out, const Tensor& x, const Tensor& weight, float eps) {
+void rms_norm(const Output& out, const Tensor& x, const Tensor& weight, float eps) {
   const int64_t width = x.width();
   require(out.has_shape_of(x) && weight.has_shape({width}), "rms_norm: shapes do not agree");
   const Rows inputs(x);
@@ -21,8 +21,9 @@ void rms_norm(const Tensor& out, const Tensor& x, const Tensor& weight, float ep
     normalize(results + row * width, inputs.read(row, spare), weights, width, eps);
   });
 }
+REGISTER_KERNEL(rms_norm, Gil::kKeep);
 
-void add_rms_norm(const Tensor& out, const Tensor& sum, const Tensor& x, const Tensor& residual,
+void add_rms_norm(const Output& out, const Output& sum, const Tensor& x, const Tensor& residual,
                   const Tensor& weight, float eps) {
   const int64_t width = x.width();
   require(out.has_shape_of(x) && sum.has_shape_of(x) && residual.has_shape_of(x) &&
@@ -39,8 +40,10 @@ void add_rms_norm(const Tensor& out, const Tensor& sum, const Tensor& x, const T
     normalize(results + row * width, total, weights, width, eps);
   });
 }
+REGISTER_KERNEL(add_rms_norm, Gil::kKeep);
 
-void rms_norm_gated(const Tensor& out, const Tensor& x, const Tensor& gate, const Tensor& weight,
+// A gate of shape [0] means that there is none.
+void rms_norm_gated(const Output& out, const Tensor& x, const Tensor& gate, const Tensor& weight,
                     float eps, int64_t group_size, bool norm_before_gate) {
   const int64_t width = x.width();
   const bool is_gated = !gate.has_shape({0});
@@ -63,3 +66,4 @@ void rms_norm_gated(const Tensor& out, const Tensor& x, const Tensor& gate, cons
     if (is_gated && norm_before_gate) apply_gate<silu>(result, result, opening, width);
   });
 }
+REGISTER_KERNEL(rms_norm_gated, Gil::kKeep);

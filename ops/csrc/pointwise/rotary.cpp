@@ -1,4 +1,4 @@
-#include "kernels.h"
+#include "registry.h"
 #include "threads.h"
 
 namespace {
@@ -17,7 +17,7 @@ void rotate(float* __restrict out, const float* x, const float* cos_sin, int64_t
 }  // namespace
 
 // x is [tokens, heads, head_size] or [tokens, heads * head_size].
-void rotary_embedding(const Tensor& out, const Tensor& x, const Tensor& positions,
+void rotary_embedding(const Output& out, const Tensor& x, const Tensor& positions,
                       const Tensor& cos_sin, int64_t head_size, bool neox) {
   const Rows inputs(x);
   const int64_t tokens = x.shape[0], width = x.width(), rotated = cos_sin.width();
@@ -42,3 +42,4 @@ void rotary_embedding(const Tensor& out, const Tensor& x, const Tensor& position
     }
   });
 }
+REGISTER_KERNEL(rotary_embedding, Gil::kKeep);

@@ -1,12 +1,12 @@
 // A task takes one sequence through a tile of channels, so no two touch the same state.
-#include "kernels.h"
 #include "layout.h"
+#include "registry.h"
 #include "threads.h"
 
 constexpr int64_t kChannelTile = 512;
 
 // states: [slots, taps - 1, channels], oldest input first. weight: [taps, channels].
-void causal_conv1d(const Tensor& out, const Tensor& states, const Tensor& x, const Tensor& weight,
+void causal_conv1d(const Output& out, const Output& states, const Tensor& x, const Tensor& weight,
                    const Tensor& positions, const Tensor& starts, const Tensor& slots,
                    const Tensor& snapshots) {
   const int64_t tokens = x.rows(), channels = x.width(), taps = weight.rows();
@@ -56,3 +56,4 @@ void causal_conv1d(const Tensor& out, const Tensor& states, const Tensor& x, con
     save(span.target);
   });
 }
+REGISTER_KERNEL(causal_conv1d, Gil::kKeep);

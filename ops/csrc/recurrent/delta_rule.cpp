@@ -1,8 +1,8 @@
 // The columns of a head's state do not meet, so it is stored and computed in strips:
 // [strips, key_size, kStrip]. A strip stays in the first-level cache through a sequence's tokens.
 // Prefill takes the very steps that decode does, which keeps the bits the same.
-#include "kernels.h"
 #include "layout.h"
+#include "registry.h"
 #include "threads.h"
 
 namespace {
@@ -57,7 +57,7 @@ float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 }  // namespace
 
-void gated_delta_rule(const Tensor& out, const Tensor& states, const Tensor& query,
+void gated_delta_rule(const Output& out, const Output& states, const Tensor& query,
                       const Tensor& key, const Tensor& value, const Tensor& a, const Tensor& b,
                       const Tensor& rates, const Tensor& dt_bias, const Tensor& positions,
                       const Tensor& starts, const Tensor& slots, const Tensor& snapshots) {
@@ -125,3 +125,4 @@ void gated_delta_rule(const Tensor& out, const Tensor& states, const Tensor& que
     }
   });
 }
+REGISTER_KERNEL(gated_delta_rule, Gil::kRelease);
