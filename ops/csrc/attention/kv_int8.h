@@ -2,7 +2,7 @@
 // and stored in steps of its own. Queries and softmax weights meet it as int16.
 #pragma once
 #include "attention/kv_cache.h"
-#include "matmul/rounding.h"
+#include "quantized/rounding.h"
 #include "tensor.h"
 
 struct Int8Codec {

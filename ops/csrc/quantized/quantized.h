@@ -9,7 +9,7 @@
 //   scales  [panel][chunk][column]
 #pragma once
 #include "matmul/product.h"
-#include "matmul/rounding.h"
+#include "quantized/rounding.h"
 #include "tensor.h"
 
 constexpr int kUnitBytes = 4 * kPanel;

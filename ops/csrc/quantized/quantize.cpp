@@ -1,5 +1,5 @@
 // Writing the format of quantized.h. A vector's lanes are columns, which never mix.
-#include "matmul/quantized.h"
+#include "quantized/quantized.h"
 #include "registry.h"
 #include "threads.h"
 

@@ -1,7 +1,7 @@
 // Linear on a quantized weight. Each chunk of a row of x is rounded to int8 in steps of its own,
 // so a row's bits do not depend on the other rows.
-#include "matmul/quantized.h"
 #include "matmul/row_blocks.h"
+#include "quantized/quantized.h"
 #include "registry.h"
 
 namespace {
