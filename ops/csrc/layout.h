@@ -1,4 +1,4 @@
-// Which rows and state slots each sequence of a batch has: ops/layout.py's tensors, checked.
+// Reads and checks a BatchLayout's tensors, which give each sequence's rows and state slots.
 #pragma once
 #include "tensor.h"
 

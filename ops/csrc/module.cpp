@@ -1,4 +1,4 @@
-// The Python module of one instruction set. Each set is a library of its own, so the linker can
+// The Python module for one instruction set. Each set is a library of its own, so the linker can
 // never hand code built for one CPU to another.
 #include "registry.h"
 

@@ -1,5 +1,5 @@
 // Vector helpers written once for every instruction set. The build names the set's header.
-// It also forbids the compiler to fuse or reorder arithmetic, so a sum's order is the source's.
+// It also forbids the compiler to fuse or reorder arithmetic, so sums run in source order.
 #pragma once
 #include <algorithm>
 #include <bit>
@@ -30,13 +30,13 @@ inline void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof vector);
 }
 
-// Unlike a copy of bytes, this tells the compiler that it changes no pointer or integer.
+// Unlike memcpy, this store cannot alias a pointer or an integer, so those stay in registers.
 inline void store(float* target, Floats vector) {
   using Unaligned [[gnu::aligned(4)]] = Floats;
   *reinterpret_cast<Unaligned*>(target) = vector;
 }
 
-// The first `count` lanes, or all if there are more; the others read as zero.
+// Loads `count` lanes, or a whole vector if `count` is larger. The other lanes are zero.
 inline Floats load_some(const float* source, int64_t count) {
   if (count >= kLanes) return load(source);
   Floats vector{};
@@ -49,7 +49,7 @@ inline void store_some(float* target, Floats vector, int64_t count) {
   for (int lane = 0; lane < count; lane++) target[lane] = vector[lane];
 }
 
-// Has the value computed here and now. Left alone, GCC puts additions off and spills registers.
+// Forces the value into a register here. Otherwise GCC defers additions and spills registers.
 inline Ints in_register(Ints value) {
 #ifdef __x86_64__
   asm volatile("" : "+v"(value));
@@ -79,7 +79,7 @@ inline Ints lane_numbers() {
   return numbers;
 }
 
-// Each lane's value from the lane whose number differs in `bit`.
+// Swaps each lane with the lane whose number differs from its own in `bit`.
 ALWAYS_INLINE inline Floats partner(Floats values, int bit) {
   return __builtin_shuffle(values, lane_numbers() ^ bit);
 }
@@ -95,8 +95,8 @@ inline float max_lanes(Floats values) {
   return values[0];
 }
 
-// e^x for x <= 0, to 2 units in the last place. Exactly 0 below -80, which keeps slow denormal
-// numbers out of later products. NaN stays NaN.
+// e^x for x <= 0, to 2 units in the last place. It is exactly 0 below -80, which keeps slow
+// denormal numbers out of later products. NaN stays NaN.
 inline Floats exp_negative(Floats x) {
   const Floats shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f));
   const Floats twos = shifted - 0x1.8p23f;
@@ -137,7 +137,8 @@ inline float sum_of_squares(const float* x, int64_t count) {
 inline float widen(Bf16 value) { return std::bit_cast<float>(uint32_t(value) << 16); }
 inline float widen(float value) { return value; }
 
-// To bfloat16, rounds to nearest, ties to even, as torch does. To integers, takes whole numbers.
+// Converts to a storage type. bfloat16 is rounded to nearest, ties to even, as torch does it.
+// For an integer type, the value must already be a whole number.
 template <class Stored>
 inline Stored narrow(float value) {
   if constexpr (!std::is_same_v<Stored, Bf16>) {

@@ -12,7 +12,7 @@
 
 namespace nb = nanobind;
 
-// Raises ValueError. Not for use inside parallel_for: check before the work starts.
+// Raises ValueError in Python. A task of parallel_for must not throw, so check before it starts.
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
@@ -80,7 +80,7 @@ class Rows {
     require(tensor.holds<float>() && tensor.rank >= 2, "expected rows of float32");
   }
 
-  // The row's elements side by side: in place if they already are, else gathered into `spare`.
+  // Returns the row as a contiguous array: in place if it is one, or else copied into `spare`.
   const float* read(int64_t row, std::vector<float>& spare) const {
     const float* start = static_cast<const float*>(tensor_.address);
     for (int axis = tensor_.rank - 2; axis > 0; axis--) {

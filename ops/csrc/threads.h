@@ -8,8 +8,9 @@
 
 #include "simd.h"
 
-// Runs task(0) ... task(count - 1), which must not throw. A thread walks its own stretch in order,
-// so its prefetches are right, then helps the others, so a core that is taken away delays no one.
+// Runs task(0) ... task(count - 1), which must not throw. Each thread runs its own stretch of tasks
+// in order, so that it prefetches the data that it will use. Then it steals work from the others,
+// so that a thread which the operating system has paused does not hold up the rest.
 template <class Task>
 void parallel_for(int64_t count, const Task& task) {
   const int threads = omp_get_max_threads();
@@ -26,7 +27,7 @@ void parallel_for(int64_t count, const Task& task) {
     stretches[thread].next.store(count * thread / threads, std::memory_order_relaxed);
     stretches[thread].end = count * (thread + 1) / threads;
   }
-  // Always the whole team: libgomp ends the threads that a smaller region leaves out.
+  // This always uses the whole team, because libgomp ends the threads that a region leaves out.
 #pragma omp parallel
   for (int turn = 0; turn < threads; turn++) {
     Stretch& stretch = stretches[(omp_get_thread_num() + turn) % threads];
@@ -46,7 +47,17 @@ void parallel_rows(int64_t rows, int64_t width, const Task& task) {
   });
 }
 
+// A request to Scratch::divide: set `pointer` to an array of `count` elements.
+template <class Element>
+struct Slice {
+  Element*& pointer;
+  int64_t count;
+  Slice(Element*& pointer, int64_t count) : pointer(pointer), count(count) {}
+  int64_t floats() const { return round_up(count * sizeof(Element), 64) / sizeof(float); }
+};
+
 // Uninitialised memory that a `thread_local` keeps between calls, so steps cause no page faults.
+// Each request takes the place of the one before.
 class Scratch {
  public:
   float* floats(int64_t count) {
@@ -55,6 +66,13 @@ class Scratch {
       lines_.reset(new CacheLine[capacity_ / 16]);
     }
     return reinterpret_cast<float*>(lines_.get());
+  }
+
+  // Provides several arrays at once. Each starts on a cache line.
+  template <class... Elements>
+  void divide(Slice<Elements>... slices) {
+    float* next = floats((slices.floats() + ...));
+    ((slices.pointer = reinterpret_cast<Elements*>(next), next += slices.floats()), ...);
   }
 
  private:

@@ -1,60 +1,16 @@
-// Causal attention over the paged cache. All the query heads of a KV head are rows of one product,
-// so the cache is read once. A query's sum is cut into segments at fixed positions and merged in
-// order, whether one thread or many computed them: prefill and decode give the same bits.
+// Causal grouped-query attention over the paged KV cache. All the query heads that share a KV head
+// are rows of one matrix product, so the cache is read once.
+//
+// The softmax is computed online. A query's sum is cut into segments at fixed positions. They are
+// merged in order, by one thread or many, so prefill and decode give the same bits.
 #include "attention/kv_cache.h"
 #include "attention/kv_int8.h"
-#include "layout.h"
+#include "attention/plan.h"
 #include "matmul/product.h"
 #include "registry.h"
 #include "threads.h"
 
 namespace {
-
-constexpr int kSegment = kChunk;  // tokens
-constexpr int kSegmentBlocks = kSegment / kBlock;
-constexpr int64_t kMostPartials = 16 << 20;  // floats that may wait to be merged
-
-// New tokens of one sequence that fall in one block.
-struct Span {
-  const int32_t* blocks;  // the sequence's block table
-  int64_t first_token;    // in the batch
-  int position, tokens;
-  int length() const { return position + tokens; }
-  int segments() const { return ceil_div(length(), kSegment); }
-};
-
-// Some segments of one span and KV head. If not all, the result waits at `partial` to be merged.
-struct Task {
-  const Span* span;
-  int head, first_segment, end_segment;
-  int64_t partial;
-};
-
-std::vector<Span> find_spans(const Tensor& positions, const Tensor& starts,
-                             const Tensor& block_tables, int64_t cache_blocks) {
-  require(block_tables.rank == 2, "paged_attention: expected a block table for each sequence");
-  const int64_t sequences = block_tables.rows();
-  const int32_t* position = positions.dense<int32_t>();
-  const int32_t* start = checked_starts(starts, sequences, positions.width());
-  std::vector<Span> spans;
-  for (int64_t sequence = 0; sequence < sequences; sequence++) {
-    const int32_t* blocks = block_tables.dense<int32_t>() + sequence * block_tables.width();
-    const int64_t first = start[sequence], end = start[sequence + 1];
-    if (first == end) continue;
-    for (int64_t token = first; token < end; token++) {
-      require(position[first] >= 0 && position[token] == position[first] + (token - first),
-              "paged_attention: a sequence's positions must be consecutive");
-      if (token == first || position[token] % kBlock == 0)
-        spans.push_back({blocks, token, position[token], 0});
-      spans.back().tokens++;
-    }
-    const int64_t used = ceil_div(spans.back().length(), kBlock);
-    require(used <= block_tables.width(), "paged_attention: a block table is too short");
-    for (int64_t i = 0; i < used; i++)
-      require(blocks[i] >= 0 && blocks[i] < cache_blocks, "paged_attention: no such block");
-  }
-  return spans;
-}
 
 template <class Stored>
 class Attention {
@@ -94,29 +50,12 @@ class Attention {
   }
 
   void attend(const std::vector<Span>& spans) const {
-    // Short spans, and long ones when they are too few, are shared out by segment.
-    const bool few = int64_t(spans.size()) * cache_.kv_heads < 4 * omp_get_max_threads();
-    std::vector<Task> tasks, merges;
-    int64_t partials_size = 0;
-    for (int head = 0; head < cache_.kv_heads; head++)
-      for (const Span& span : spans) {
-        const bool has_room =
-            partials_size + int64_t(span.segments()) * rows(span) * state_size_ <= kMostPartials;
-        if (span.segments() == 1 || !(few || span.tokens <= 8) || !has_room) {
-          tasks.push_back({&span, head, 0, span.segments(), -1});
-          continue;
-        }
-        merges.push_back({&span, head, 0, span.segments(), partials_size});
-        for (int segment = 0; segment < span.segments(); segment++) {
-          tasks.push_back({&span, head, segment, segment + 1, partials_size});
-          partials_size += rows(span) * state_size_;
-        }
-      }
+    const Plan plan = plan_tasks(spans, cache_.kv_heads, int64_t(group_) * state_size_);
     thread_local Scratch scratch;
-    float* partials = scratch.floats(partials_size);
-    parallel_for(tasks.size(), [&](int64_t index) { run(tasks[index], partials); });
-    parallel_for(merges.size(), [&](int64_t index) {
-      const Task& task = merges[index];
+    float* partials = scratch.floats(plan.partials_size);
+    parallel_for(plan.tasks.size(), [&](int64_t index) { run(plan.tasks[index], partials); });
+    parallel_for(plan.merges.size(), [&](int64_t index) {
+      const Task& task = plan.merges[index];
       const int count = rows(*task.span);
       float* states = partials + task.partial;
       for (int segment = 1; segment < task.end_segment; segment++)
@@ -128,50 +67,72 @@ class Attention {
  private:
   int rows(const Span& span) const { return span.tokens * group_; }
 
-  // Where a task's row lies among all [token, head] rows of the query and the result.
+  // The index of a task's row among all [token, head] rows of the query and the result.
   int64_t query_row(const Task& task, int row) const {
     return (task.span->first_token + row / group_) * heads_ + task.head * group_ + row % group_;
   }
 
-  // A row's state is its weighted sum of values, its largest score, and its sum of weights.
+  // A row's state is its weighted sum of values, followed by its largest score (the peak) and its
+  // sum of softmax weights (the mass).
   float& peak(float* state) const { return state[padded_]; }
   float& mass(float* state) const { return state[padded_ + 1]; }
-  // In an int8 cache, a row's integer sums count in steps: of its query, then of its weights.
+  // With an int8 cache, the weighted sum is first an integer. This factor turns it into a float.
   float& step(float* state) const { return state[padded_ + 2]; }
+
+  // The working memory of one task.
+  struct Buffers {
+    float* scores;          // [row][kSegment]
+    Input* narrow_weights;  // [row][kSegment], unless Input is float32
+    Input* query;           // as `multiply` reads it
+    float* segment_states;  // [row][state_size_], for the latest segment
+    float* total_states;    // [row][state_size_], for all segments so far
+    float* query_steps;     // [row], for an int8 cache
+    float* encoded_query;   // one row, for an int8 cache
+  };
+
+  Buffers buffers_for(int64_t rows) const {
+    thread_local Scratch scratch;
+    Buffers buffers;
+    scratch.divide(Slice{buffers.scores, rows * kSegment},
+                   Slice{buffers.narrow_weights, rows * kSegment},
+                   Slice{buffers.query, rows * round_up(padded_, kChunk)},
+                   Slice{buffers.segment_states, rows * state_size_},
+                   Slice{buffers.total_states, rows * state_size_},
+                   Slice{buffers.query_steps, rows}, Slice{buffers.encoded_query, padded_});
+    return buffers;
+  }
 
   void run(const Task& task, float* partials) const {
     const int count = rows(*task.span);
-    const int64_t query_size = round_up(padded_, kChunk);
-    thread_local Scratch scratch;
-    float* scores = scratch.floats(count * (2 * kSegment + query_size + 2 * state_size_ + 1));
-    auto* query = reinterpret_cast<Input*>(scores + count * 2 * kSegment);
-    float* later = scores + count * (2 * kSegment + query_size);
-    float* query_steps = later + 2 * count * state_size_;
-    float* states = task.partial < 0 ? later + count * state_size_ : partials + task.partial;
+    const Buffers buffers = buffers_for(count);
     std::vector<float> spare;
     for (int row = 0; row < count; row++) {
       const float* source = queries_.read(query_row(task, row), spare);
       if constexpr (kIsInt8) {
-        query_steps[row] = codec_.encode_query(scores, source, task.head);
-        source = scores;
+        buffers.query_steps[row] = codec_.encode_query(buffers.encoded_query, source, task.head);
+        source = buffers.encoded_query;
       }
-      arrange_row(query, count, row, source, kIsInt8 ? padded_ : head_size_, padded_);
+      arrange_row(buffers.query, count, row, source, kIsInt8 ? padded_ : head_size_, padded_);
     }
-    attend_segment(task, task.first_segment, query, query_steps, scores, states);
+    float* states = task.partial < 0 ? buffers.total_states : partials + task.partial;
+    attend_segment(task, task.first_segment, buffers, states);
     for (int segment = task.first_segment + 1; segment < task.end_segment; segment++) {
-      attend_segment(task, segment, query, query_steps, scores, later);
-      merge(states, later, count);
+      attend_segment(task, segment, buffers, buffers.segment_states);
+      merge(states, buffers.segment_states, count);
     }
     if (task.partial < 0) finish(task, states);
   }
 
-  // `scores` has room for two [rows][kSegment] arrays.
-  void attend_segment(const Task& task, int segment, const Input* query, const float* query_steps,
-                      float* scores, float* states) const {
+  // Computes each row's state over the tokens of one segment.
+  void attend_segment(const Task& task, int segment, const Buffers& buffers, float* states) const {
+    const Input* query = buffers.query;
+    const float* query_steps = buffers.query_steps;
+    float* scores = buffers.scores;
     const Span& span = *task.span;
     const int count = rows(span), start = segment * kSegment;
     const int tokens = std::min(kSegment, span.length() - start), blocks = ceil_div(tokens, kBlock);
-    // Few rows read the values as they lie, block by block. Many rows gain more from long products.
+    // `run` is the number of blocks of values in one product. With few rows it is fastest to read
+    // them in memory order, block by block. With many rows, long products gain more.
     const int run = count <= 16 ? 1 : kSegmentBlocks;
     const int32_t* table = span.blocks + segment * kSegmentBlocks;
     if constexpr (kIsInt8) codec_.prefetch(table, blocks, task.head);
@@ -181,8 +142,8 @@ class Attention {
       multiply(own, own, query, count, lines, padded_ / 2);
     }
 
-    // float32 weights replace their scores; narrower ones go to the second array.
-    auto* weights = reinterpret_cast<Input*>(scores + (sizeof(Input) < 4 ? count * kSegment : 0));
+    // Softmax weights in float32 replace their scores. Narrower ones have an array of their own.
+    Input* weights = sizeof(Input) < 4 ? buffers.narrow_weights : reinterpret_cast<Input*>(scores);
     for (int row = 0; row < count; row++) {
       const int visible = std::min(tokens, span.position + row / group_ + 1 - start);
       float *own = scores + row * kSegment, *state = states + row * state_size_;
@@ -207,7 +168,8 @@ class Attention {
           store(states + i, to_floats(load<Ints>(states + i)) * step(states));
   }
 
-  // The segment's pieces in the order of their use, then the start of the next segment.
+  // Lists the segment's pieces in the order of their use, then the first ones of the next segment,
+  // which are only prefetched.
   const Stored* const* list_pieces(const Task& task, int segment, int blocks, int run) const {
     thread_local std::vector<const Stored*> list;
     list.resize(2 * kSegmentBlocks * cache_.pieces + kAhead);
@@ -225,7 +187,8 @@ class Attention {
     return list.data();
   }
 
-  // Softmax in place, without its division. Tokens from `visible` to `width` get a weight of zero.
+  // Turns scores into softmax weights in place, but leaves the division by their sum to `finish`.
+  // Tokens from `visible` to `width` are masked: they get a weight of zero.
   void weigh(float* scores, int visible, int width, float* state) const {
     std::fill(scores + visible, scores + width, -INFINITY);
     Floats largest = splat(-INFINITY), total{};
@@ -240,6 +203,7 @@ class Attention {
     mass(state) = sum_lanes(total);
   }
 
+  // Adds the states of a later segment to `states`, rescaling both to their common peak.
   void merge(float* states, float* later, int count) const {
     for (int row = 0; row < count; row++, states += state_size_, later += state_size_) {
       const float most = std::max(peak(states), peak(later));

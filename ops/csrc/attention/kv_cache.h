@@ -1,5 +1,5 @@
-// One layer's paged cache as the kernel arranges it: already in the panels of lines.h, so
-// attention reads it as linear reads weights.
+// The layout of one layer's paged KV cache. It is stored in the panels of matmul/lines.h, so
+// attention reads it the way that linear reads weights.
 //
 // A block's keys are one panel, with tokens as columns. Its values are one panel for each 32
 // features, with tokens as inputs. Both therefore come in pieces of 16 lines. The order is
@@ -17,7 +17,7 @@ struct KvCache {
   int64_t blocks, kv_heads;
   int64_t pieces;  // of keys, and of values, for one head in one block
 
-  // From a line's first half to its second.
+  // The distance from a line's first half to its second.
   int64_t half_stride() const { return blocks * pieces * kPieceLines * kHalfLine; }
 
   Stored* keys(int64_t block, int64_t head, int64_t piece) const {
@@ -58,7 +58,8 @@ struct KvCache {
   }
 
  private:
-  // Half a line's first inputs, with zeros for the second; or its second inputs.
+  // Writes one token's values to half a line, where two tokens alternate. Writing the first token
+  // of the two also zeroes the second.
   static void interleave(Stored* half_line, const Stored* values, bool are_second) {
     using Bits = std::make_unsigned_t<Stored>;
     using Pair = std::conditional_t<sizeof(Stored) == 1, uint16_t, uint32_t>;
@@ -67,7 +68,7 @@ struct KvCache {
     Singles singles;
     Pairs pairs{};
     std::memcpy(&singles, values, sizeof singles);
-    // Reading a fresh page before writing it would cost a second fault.
+    // Reading a fresh page before writing it would cost a second page fault.
     if (are_second) std::memcpy(&pairs, half_line, sizeof pairs);
     const Pairs wide = __builtin_convertvector(singles, Pairs);
     pairs = (pairs & Bits(~0)) | wide << 8 * sizeof(Bits) * are_second;
@@ -75,7 +76,8 @@ struct KvCache {
   }
 };
 
-// A source of lines that walks a list of pieces. The list must run kAhead past the last one read.
+// A source of lines that follows a list of pieces. For prefetching, the list must have kAhead more
+// entries than are read.
 template <class Stored>
 struct PieceLines {
   using Each = Line<Stored>;

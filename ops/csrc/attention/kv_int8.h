@@ -1,12 +1,13 @@
-// What an int8 cache adds to attention. A key or value is divided by its head's balance, rotated,
-// and stored in steps of its own. Queries and softmax weights meet it as int16.
+// What an int8 cache adds to attention. A key or value is divided by its head's per-feature
+// factors (the balance), rotated, and quantized with a scale of its own. Queries and softmax
+// weights are quantized to int16 for their products with the cache.
 #pragma once
 #include "attention/kv_cache.h"
 #include "quantized/rounding.h"
 #include "tensor.h"
 
 struct Int8Codec {
-  static constexpr int kMostFeatures = 512;  // their products with a query add up within int32
+  static constexpr int kMostFeatures = 512;  // so that a dot product with a query fits in int32
   enum Part { kKeys, kValues };
   float* scales;         // [head][part][block][token]
   const float* balance;  // [head][part][feature]
@@ -46,14 +47,14 @@ struct Int8Codec {
           .prefetch<kBlock * sizeof(float)>(0);
   }
 
-  // Both encoders return the step that their product's sums will count in.
+  // Both encoders return the factor that turns their product's integer sums into floats.
   float encode_query(float* target, const float* query, int64_t head) const {
     const float* factors = balance_of(head, kKeys);
     fill_rotated(target, head_size, [&](int64_t i) { return query[i] * factors[i]; });
     return to_steps(target, padded, 32767) / kRotation;
   }
 
-  // A token that is not visible weighs zero, and its scale may be anything.
+  // A masked token has a weight of zero, and its scale may be anything, even NaN.
   float encode_weights(int16_t* target, float* weights, const int32_t* table, int count,
                        int64_t head) const {
     Floats largest{}, zero_if_finite{};

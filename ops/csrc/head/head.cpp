@@ -1,9 +1,11 @@
-// The k largest logits, with the bits that the full product gives them, from an int8 sketch.
+// Finds the k largest logits from an int8 copy of the head's weight (the sketch), and gives them
+// the same bits as the full product would.
 //
 // Write a weight row as w = s q + e and the input as x = t p + d, with q and p integers. Then
 //   w.x = s t (q.p) + (s q).d + e.x <= s t (q.p) + |s q| |d| + |e| |x|,
-// and float32 rounding adds at most inputs * 2^-23 * |w| |x|. Every panel in which that ceiling
-// reaches the k-th best exact logit is computed exactly; the others cannot hold a winner.
+// and float32 rounding adds at most inputs * 2^-23 * |w| |x|. This upper bound is a logit's
+// ceiling. Every panel with a ceiling that reaches the k-th best exact logit is computed exactly.
+// No other panel can hold one of the top k.
 #include <numeric>
 
 #include "head/sketch.h"
@@ -12,7 +14,7 @@
 
 namespace {
 
-// An input's side of the ceiling: what multiplies each of a SketchHeader's three arrays.
+// The terms of the ceiling that depend on x. Each multiplies the SketchHeader array of its name.
 struct Factors {
   float scale, error, norm;
 };
@@ -36,7 +38,7 @@ Factors quantize_row(const RowBlocks<int16_t>& blocks, int64_t row, const float*
   return {scale, norm, rest + (width + 16) * 0x1p-23f * (norm + rest)};
 }
 
-// A panel's tokens are one word of the bitmask.
+// The bitmask of allowed tokens. One word covers the 32 tokens of a panel.
 struct Allowed {
   const int32_t* words;
   int64_t panels;
@@ -45,7 +47,7 @@ struct Allowed {
   }
 };
 
-// The most that any allowed logit of a panel can be. What is not a number can be anything.
+// The highest ceiling among a panel's allowed logits. A bound that is NaN counts as infinity.
 float ceiling(const float* dots, const SketchHeader& header, Factors factors, uint32_t allowed) {
   const Words lane_bits = Words(1 << lane_numbers());
   Floats most = splat(-INFINITY);
@@ -91,7 +93,7 @@ void scan(float* ceilings, const Tensor& x, const Packed& weight, const Sketch& 
 struct Logit {
   float value;
   int32_t id;
-  // NaN first, so that it is noticed; then by value; then the lower id.
+  // NaN sorts first, so that it is noticed. Then come larger values, and the lower id wins a tie.
   bool operator<(const Logit& other) const {
     if (std::isnan(value) != std::isnan(other.value)) return std::isnan(value);
     return value > other.value || (!(value < other.value) && id < other.id);
@@ -144,11 +146,12 @@ std::vector<Search> search(const Tensor& x, const Packed& weight, const Sketch& 
   using Input = typename Lines::Math::Input;
   const int64_t rows = x.rows(), panels = weight.panels(), padded = round_up(weight.inputs, kChunk);
   thread_local Scratch scratch;
-  auto* arranged = reinterpret_cast<Input*>(scratch.floats(rows * (padded + panels)));
-  float* ceilings = reinterpret_cast<float*>(arranged) + rows * padded;
+  Input* arranged;  // x, as `multiply` reads it
+  float* ceilings;  // [row][panel]
+  scratch.divide(Slice{arranged, rows * padded}, Slice{ceilings, rows * panels});
   scan<Input>(ceilings, x, weight, sketch, allowed);
 
-  // First the k most promising panels, which set the bar.
+  // First compute the k panels with the highest ceilings. Their k-th best logit is the threshold.
   const Rows inputs(x);
   std::vector<Search> searches(rows);
   parallel_for(rows, [&](int64_t row) {
@@ -164,7 +167,7 @@ std::vector<Search> search(const Tensor& x, const Packed& weight, const Sketch& 
   });
   rescore<Lines>(searches, arranged, weight, allowed, k);
 
-  // Then every other panel that reaches it.
+  // Then compute every other panel whose ceiling reaches that threshold.
   parallel_for(rows, [&](int64_t row) {
     float* ceiling = ceilings + row * panels;
     Search& search = searches[row];

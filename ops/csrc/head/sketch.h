@@ -1,4 +1,4 @@
-// The head's weight in int8, with bounds on what that loses. head.cpp has s, q and e.
+// The head's weight in int8, with bounds on the rounding error. head.cpp defines w, s, q and e.
 #pragma once
 #include "matmul/packed.h"
 
@@ -37,5 +37,5 @@ inline int64_t sketch_capacity(const Tensor& packed) {
   return Sketch(nullptr, weight).header_offset(weight.panels());
 }
 
-// A norm from its sum of squares, raised past any rounding or underflow in that sum.
+// An upper bound on a norm, given its sum of squares. It allows for rounding and underflow there.
 inline float safe_norm(double squares) { return std::sqrt(squares) * 1.002 + 1e-15; }

@@ -1,4 +1,4 @@
-// What every AVX-512 level shares: all but the integer dot products.
+// Every AVX-512 level shares these definitions, and adds its own integer dot products.
 #pragma once
 #include <immintrin.h>
 

@@ -5,7 +5,7 @@
 
 constexpr int kLanes = 4;       // floats in a vector
 constexpr int kTileRows = 6;    // a tile of kTileRows x 2 vectors of sums stays in registers
-constexpr int kDirectRows = 1;  // so do this many rows of a whole panel
+constexpr int kDirectRows = 1;  // the sums of this many rows of a whole panel do too
 #include "vectors.h"
 
 #ifdef __aarch64__
@@ -22,7 +22,7 @@ inline Ints dot_pairs(Shorts a, Shorts b, Ints sum) {
 }
 
 // Per lane, sum plus the dot product of four uint8 (a) and four int8 (b). Each pair of b's bytes
-// must add up to at most 128 in magnitude, because two products may meet in 16 bits.
+// must add up to at most 128 in magnitude, because two products may be added in 16 bits.
 inline Ints dot_quads(Bytes a, Bytes b, Ints sum) {
   const Shorts even = (Shorts(a) & 255) * (Shorts(Words(b) << 8) >> 8);
   const Shorts odd = (Shorts(a) >> 8 & 255) * (Shorts(b) >> 8);
@@ -42,7 +42,7 @@ struct HighBytes {
   Bytes operator()(Bytes nibbles) const { return ((nibbles & 7) + base) | (nibbles & 8) << 4; }
 };
 
-// Within each 16 bytes, alternates the first (or the last) 8 bytes of a and b.
+// Within each 16 bytes, interleaves the first (or the last) 8 bytes of a and b.
 inline Words zip_first(Bytes a, Bytes b) {
   return Words(
       __builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23));

@@ -1,5 +1,5 @@
-// How the right-hand matrix of a product is stored and read. It comes in panels of 32 columns,
-// and a panel in lines: two neighbouring inputs for each of its columns.
+// How the right-hand matrix of a product is stored and read. It is cut into panels of 32 columns.
+// A panel is a series of lines, and a line holds two neighbouring inputs for each of the columns.
 #pragma once
 #include "simd.h"
 
@@ -7,8 +7,9 @@ constexpr int kPanel = 32;
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kLineSize = 2 * kPanel;  // elements
 
-// An arithmetic takes a line in kSteps steps. A step multiplies 4 bytes of Input with an operand
-// vector. Outside a tile, operands and sums travel as Floats, whatever their bits mean.
+// Each Math type is one kind of multiply-accumulate. It consumes a line in kSteps steps, each of
+// which multiplies 4 bytes of Input with an operand vector. Outside a tile, operands and sums have
+// the type Floats even when their bits are integers.
 struct FloatMath {
   using Input = float;
   using Sum = Floats;
@@ -98,7 +99,7 @@ constexpr bool kPrefetchToL2 = false;
 #endif
 
 // Several long runs of memory, `stride` apart, that are read side by side. A core's prefetchers
-// bring in a third more this way than from one run, and twice as much as from scattered pages.
+// reach a third more bandwidth this way than on one run, and twice as much as on scattered pages.
 template <int Count>
 struct Streams {
   const uint8_t* next;
@@ -124,15 +125,15 @@ ALWAYS_INLINE inline void prefetch(const void* start) {
   Streams<1>{static_cast<const uint8_t*>(start), 0}.prefetch<Bytes>(0);
 }
 
-// Room for a stream. The odd size keeps neighbouring streams out of each other's cache sets.
+// The distance between streams of this size. The padding puts them in different cache sets.
 constexpr int64_t stream_stride(int64_t bytes) { return round_up(bytes, 4096) + 21 * 64; }
 
 // Every source of lines has:
 //   Each and Math      the type of its lines, and their arithmetic
-//   each(count, use)   hands the next lines to `use`
-//   upcoming()         the Streams where the lines after those lie
-//   kStreamBytes       by how much a line advances them
-// This one deals lines to four streams in turn, so counts must be multiples of four.
+//   each(count, use)   calls `use` on each of the next `count` lines
+//   upcoming()         the Streams at the first line not yet read
+//   kStreamBytes       how far each stream advances for one line
+// This source stores its lines round-robin in four streams, so counts must be multiples of four.
 template <class AnyLine, int LineBytes>
 struct DealtLines {
   using Each = AnyLine;

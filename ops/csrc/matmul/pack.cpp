@@ -18,7 +18,7 @@ int64_t notes_capacity(const Packed& packed) {
   return CompactLines::notes_bytes(packed.lines()) + packed.lines() / 2 * kLineSize;
 }
 
-// Transposes a panel's rows into lines. Spare columns repeat the last row, so they compress too.
+// Transposes a panel's rows into lines. Padding columns repeat the last row, so they compress too.
 template <class Stored>
 void gather_lines(Stored* lines, const Stored* weight, const Packed& packed, int64_t panel) {
   const int64_t pairs = packed.inputs / 2;
@@ -35,7 +35,7 @@ void gather_lines(Stored* lines, const Stored* weight, const Packed& packed, int
     }
 }
 
-// The window that holds most of a sample of the weights. Any choice is lossless.
+// Chooses the window of high bytes that covers most of a sample. Any choice is lossless.
 uint8_t choose_base(const Bf16* weights, int64_t count) {
   std::array<int, 128> seen{};
   for (int64_t i = 0; i < count; i += 5) seen[weights[i] >> 8 & 127]++;
@@ -55,7 +55,7 @@ void split_line(const Bf16* line, uint8_t* __restrict low, uint8_t* __restrict h
   for (int i = 0; i < kLineSize; i++) low[i] = ordered[i], high[i] = ordered[i] >> 8;
 }
 
-// False if a weight lies outside the window.
+// Returns false if a weight lies outside the window.
 bool to_nibbles(uint8_t* __restrict target, const uint8_t (&high)[2][kLineSize], uint8_t base) {
   uint8_t offsets_seen = 0;
   for (int i = 0; i < kLineSize; i++) {
@@ -66,7 +66,8 @@ bool to_nibbles(uint8_t* __restrict target, const uint8_t (&high)[2][kLineSize],
   return offsets_seen < 8;
 }
 
-// Both write a panel's part of the streams, and return how many bytes of `notes` it needs.
+// Both overloads write a panel's part of the streams, and return how many bytes of `notes` it
+// needs.
 int64_t encode_panel(uint8_t* streams, int64_t stride, uint8_t* notes, const Bf16* lines,
                      int64_t count) {
   uint8_t* spill = std::fill_n(notes, CompactLines::notes_bytes(count), 0);

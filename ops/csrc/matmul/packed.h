@@ -10,14 +10,15 @@
 #include "matmul/lines.h"
 #include "tensor.h"
 
-// Where the bytes of a line's element `index` lie, so that zip_first and zip_last restore the
-// order.
+// The position at which element `index` of a line is stored, so that zip_first and zip_last put
+// the elements back in order.
 constexpr int zipped_slot(int index) {
   constexpr int kBytes = sizeof(Bytes), kHalf = kBytes / 2;
   return index / kBytes * kBytes + index % kHalf / 8 * 16 + index % kBytes / kHalf * 8 + index % 8;
 }
 
-// A panel's notes: the window's base in 8 bytes, a bit for each pair (set if whole), spilled bytes.
+// Reads a bfloat16 panel. Its notes are the window's base (padded to 8 bytes), then a bit for each
+// pair of lines, which is set if the pair is kept whole, then the high bytes that did not fit.
 class CompactLines {
  public:
   using Each = Line<Bf16>;
@@ -32,7 +33,7 @@ class CompactLines {
         streams_(streams),
         whole_bits_(notes + 8),
         spill_(notes + notes_bytes(lines)) {
-    prefetch<1024>(spill_);  // as a rule, this reaches the next panel's notes too
+    prefetch<1024>(spill_);  // this usually covers the next panel's notes too
   }
 
   auto upcoming() const { return streams_; }

@@ -8,7 +8,7 @@
 constexpr int kChunk = 256;  // inputs taken at a time, to stay in the L1 cache
 constexpr int kChunkLines = kChunk / 2;
 
-// Rows of numbers in memory. By default, zeros.
+// A view of a row-major matrix. The default one reads as all zeros.
 struct Grid {
   alignas(64) static inline float zeros[kPanel];
   float* values = zeros;
@@ -16,13 +16,14 @@ struct Grid {
   float* at(int row, int column) const { return values + row * stride + column; }
 };
 
-// Where a product's sums come from, and where they go.
+// Where a product reads the initial values of its sums, and where it writes the final ones.
 struct Sums {
   Grid source, target;
   Floats first(int row, int column) const { return load(source.at(row, column)); }
   void save(int row, int column, Floats sums) const { store(target.at(row, column), sums); }
 };
 
+// A block of sums that stays in registers.
 template <class Math, int Rows, int Vectors>
 struct Tile {
   using Input = typename Math::Input;
@@ -62,7 +63,7 @@ ALWAYS_INLINE inline void with_rows(int rows, const auto& run) {
     with_rows<Most - 1>(rows, run);
 }
 
-// Few rows: memory is the limit, so each line is used as it arrives.
+// With few rows, memory bandwidth is the limit, so each line is used as soon as it is loaded.
 template <int Rows, class Lines, class Math = typename Lines::Math>
 void multiply_direct(const auto& sums, const typename Math::Input* x, Lines& source, int count) {
   Tile<Math, Rows, kPanelVectors> tile(sums, 0, 0);
@@ -75,7 +76,8 @@ void multiply_direct(const auto& sums, const typename Math::Input* x, Lines& sou
   tile.save(sums);
 }
 
-// What a strip holds for each line and vector: every step's operand, ready for use...
+// A strip is a decoded copy of two vectors' width of a panel. It has one of the next two formats.
+// This one holds the operand of every step, ready for use.
 template <class Math>
 struct ReadyOperands {
   static constexpr int kSlots = Math::kSteps;
@@ -83,11 +85,11 @@ struct ReadyOperands {
   static Floats operand(const Floats* slots, int step) { return slots[2 * step]; }
 };
 
-// ...or the bfloat16 pairs. Widening them in each tile is cheaper when the tiles are few.
+// This one holds bfloat16 pairs, which each tile widens. That is cheaper when the tiles are few.
 struct Bf16Pairs {
   static constexpr int kSlots = 1;
   static Floats keep(const auto& line, int, int vector) { return Floats(line.pairs[vector]); }
-  // Volatile, so that each step loads the pairs again: a tile has no registers to keep them in.
+  // `volatile` makes each step load the pairs again, as a tile has no registers to keep them in.
   static Floats operand(const volatile Floats* slots, int step) {
     return Bf16Math::operand(Words(*slots), step);
   }
@@ -96,7 +98,7 @@ struct Bf16Pairs {
 constexpr int kStrips = kPanelVectors / 2;
 constexpr int kLinesPerFetch = 4;
 
-// One tile against a strip, [line][slot][2], while fetching its share of `ahead`.
+// Multiplies one tile's rows by a strip, [line][slot][2], and prefetches its share of `ahead`.
 template <class Math, class Strip, int Rows, int StreamCount>
 __attribute__((noinline)) void multiply_tile(const auto& sums, int top, int left,
                                              const typename Math::Input* x, const Floats* strip,
@@ -116,9 +118,9 @@ __attribute__((noinline)) void multiply_tile(const auto& sums, int top, int left
   tile.save(sums);
 }
 
-// Many rows: arithmetic is the limit, so the lines are decoded once, into strips two vectors
-// wide, and the next ones are fetched from memory while these are used. The first DirectRows
-// are computed during the decoding, which pays where a strip is a whole panel.
+// With many rows, arithmetic is the limit. So the lines are decoded once, into strips, and the next
+// lines are prefetched while these are used. The first DirectRows rows are computed during the
+// decoding, which is faster on instruction sets where one strip covers a whole panel.
 template <class Strip, int DirectRows, class Lines, class Math = typename Lines::Math>
 void multiply_staged(const auto& sums, const typename Math::Input* x, int rows, Lines& source,
                      int count) {
@@ -159,7 +161,8 @@ void multiply_staged(const auto& sums, const typename Math::Input* x, int rows, 
     }
 }
 
-// One chunk of x, [rows][kChunk], times the next `count` lines of a panel. `sums` is like Sums.
+// Multiplies one chunk of x, [rows][kChunk], by the next `count` lines of a panel.
+// `sums` may be of any type that has the methods of Sums.
 template <class Lines>
 ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Lines::Math::Input* x,
                                          int rows, Lines& lines, int count) {
@@ -176,7 +179,7 @@ ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Lines:
 }
 
 // result[rows][kPanel] = x, which is [chunk][rows][kChunk], times the next `count` lines.
-// The sums wait in `work` between chunks.
+// `work` holds the partial sums between chunks.
 template <class Lines>
 void multiply(Grid result, Grid work, const typename Lines::Math::Input* x, int rows, Lines& lines,
               int count) {

@@ -1,4 +1,5 @@
-// The rows of a product: arranged once for all the panels that they will meet, and written back.
+// The input and output of a linear layer. The input's rows are laid out once, for use with every
+// panel of the weight.
 #pragma once
 #include <unistd.h>
 
@@ -32,7 +33,8 @@ class RowBlocks {
   }
 
  private:
-  // A block stays in the L2 cache while the weights stream past. Below 48 rows, they cost more.
+  // A block should stay in the L2 cache while the weights stream past. But each block reads all
+  // the weights, and below 48 rows that costs more than the cache misses do.
   static int64_t most_rows(int64_t row_size) {
     static const int64_t cache_bytes = std::max(sysconf(_SC_LEVEL2_CACHE_SIZE), 512L << 10);
     const int64_t fitting = cache_bytes * 5 / 8 / (row_size * sizeof(Input));
@@ -62,7 +64,7 @@ class Results {
       alignas(64) float sums[kMostBlockRows][kPanel];
       const Grid work{sums[0], kPanel},
           result{values_ + blocks.first_row(block) * outputs_ + first, outputs_};
-      // Written by the product itself, a result reaches memory while the next is computed.
+      // Where it can, the product writes the result itself, so that stores overlap with arithmetic.
       const bool is_plain = columns == kPanel && !biases_;
       compute(is_plain ? result : work, work, block, panel);
       if (is_plain) return;

@@ -3,7 +3,7 @@
 
 namespace {
 
-// The compiler vectorises both pairings.
+// NeoX pairs feature i with i + pairs, and GPT-J pairs neighbours. The compiler vectorises both.
 template <bool Neox>
 void rotate(float* __restrict out, const float* x, const float* cos_sin, int64_t pairs) {
   for (int64_t pair = 0; pair < pairs; pair++) {

@@ -1,4 +1,4 @@
-// Linear on a quantized weight. Each chunk of a row of x is rounded to int8 in steps of its own,
+// Linear on a quantized weight. Each chunk of a row of x is quantized to int8 with its own scale,
 // so a row's bits do not depend on the other rows.
 #include "matmul/row_blocks.h"
 #include "quantized/quantized.h"
@@ -8,7 +8,7 @@ namespace {
 
 struct ChunkTerms {
   float step;
-  int32_t offset;  // undoes the 128 in each weight's byte
+  int32_t offset;  // cancels the zero point of 128 in the weight's bytes
 };
 
 void quantize_row(const RowBlocks<int8_t>& blocks, int64_t row, ChunkTerms* terms, int64_t rows,

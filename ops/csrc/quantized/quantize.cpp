@@ -1,4 +1,4 @@
-// Writing the format of quantized.h. A vector's lanes are columns, which never mix.
+// Writing the format of quantized.h. Each lane of a vector works on a column of its own.
 #include "quantized/quantized.h"
 #include "registry.h"
 #include "threads.h"
@@ -9,11 +9,11 @@ Floats clamped(Floats values, Floats least, Floats most) {
   return -max_of(-max_of(values, least), -most);
 }
 
-// Sixteen levels for a group of bytes.
+// The sixteen evenly spaced values (a grid) that int4 can give to a group's bytes.
 struct Levels {
   Floats step, low, inverse;
 
-  // The nearest grid that has whole numbers and stays within a byte.
+  // Takes the nearest grid whose values are all integers from 0 to 255.
   Levels(Floats wanted_step, Floats centre)
       : step(clamped(rounded(wanted_step), splat(1), splat(17))),
         low(clamped(rounded(centre - 7.5f * step), Floats{}, 255.f - 15.f * step)),
@@ -24,7 +24,7 @@ struct Levels {
   Floats miss(Floats byte) const { return byte - (low + step * nibble(byte)); }
 };
 
-// Of some steps and centres near those that span the group, the pair with the least error.
+// Tries nine grids near the one that spans the group, and returns the one with the least error.
 Levels search_levels(const Floats* bytes) {
   Floats least = bytes[0], most = bytes[0];
   for (int i = 1; i < kGroup; i++)
@@ -39,7 +39,7 @@ Levels search_levels(const Floats* bytes) {
         const Floats miss = grid.miss(bytes[i]);
         sum += miss, squares += miss * miss;
       }
-      // Moving the grid by the mean miss takes that much off the error.
+      // Shifting the grid by the mean residual lowers the squared error by mean * sum.
       const Floats mean = sum / float(kGroup), error = squares - mean * sum;
       const Ints better = error < best_error;
       best_step = better ? grid.step : best_step;
@@ -81,7 +81,7 @@ void write_codes(const Quantized& target, int64_t panel, int vector, int64_t sta
   store(target.groups_of(panel) + start / kRotation * kUnitBytes + vector * sizeof grids, grids);
 }
 
-// One chunk of one vector's columns. Spare columns repeat the last row.
+// Quantizes one chunk of one vector's columns. Padding columns repeat the last row.
 template <class Stored>
 void quantize_chunk(const Quantized& target, const Stored* weight, const float* centre,
                     int64_t outputs, int64_t panel, int vector, int64_t chunk) {
@@ -98,7 +98,7 @@ void quantize_chunk(const Quantized& target, const Stored* weight, const float* 
   }
   for (int i = 0; i < size; i++)
     largest = max_of(largest, abs_of(values[i])), zero_if_finite += values[i] * 0.f;
-  // A grid may reach further to one side than its group does, so int4 leaves it some room.
+  // An int4 grid may extend past its group's values, so int4 leaves headroom in the byte's range.
   const Floats step = largest / (target.groups ? 120.f : 127.f) + 1e-30f, inverse = 1.f / step;
   store(target.scales_of(panel, chunk) + vector * kLanes, step / float(kRotation) + zero_if_finite);
   for (int i = 0; i < size; i++) values[i] = values[i] * inverse + 128.f;

@@ -1,10 +1,11 @@
-// A weight matrix in 8 or 4 bits. ops/quantized.py reads the same tensors in torch.
+// A weight matrix in 8 or 4 bits. ops/formats/quantized.py reads the same tensors in torch.
 //
 // Each row is divided by `balance`, padded and rotated. Then each chunk of 256 inputs has a scale,
 // and each weight a byte: weight = scale * (byte - 128). A line holds four inputs of each column.
 // int4 is a way to store those bytes: byte = low + step * nibble, in groups of 32 inputs.
 //
-//   codes   [4 streams][at least: panel][unit][column][4]; a unit is a line, or two in nibbles
+//   codes   [4 streams][panel][unit][column][4], and a stream may end in padding.
+//           A unit is one line of int8, or two lines of int4.
 //   groups  [panel][inputs / 64][column][step, low, step, low], empty for int8
 //   scales  [panel][chunk][column]
 #pragma once
@@ -38,7 +39,7 @@ struct ByteLine {
 
 using Int8Lines = DealtLines<ByteLine, kUnitBytes>;
 
-// Counts must be multiples of 16.
+// A source of lines that expands int4 to bytes. Counts must be multiples of 16.
 struct Int4Lines {
   using Each = ByteLine;
   using Math = ByteMath;
@@ -58,7 +59,7 @@ struct Int4Lines {
   }
 
  private:
-  // No byte passes 255, so a 16-bit multiplication scales two at once.
+  // No product exceeds 255, so one 16-bit multiplication scales two nibbles at once.
   ALWAYS_INLINE void take_group(int shift, const auto& use) const {
     using Halves = uint16_t __attribute__((vector_size(sizeof(Bytes))));
     Words steps[kPanelVectors], lows[kPanelVectors];
@@ -87,7 +88,7 @@ struct Quantized {
   uint8_t *codes, *groups;
   float* scales;
   const float* balance;
-  int64_t stride, inputs, padded, chunks, panels, panel_bytes;  // the last, in one stream
+  int64_t stride, inputs, padded, chunks, panels, panel_bytes;  // panel_bytes is per stream
 
   Quantized(const Tensor& codes_, const Tensor& groups_, const Tensor& scales_,
             const Tensor& balance_, int64_t outputs)

@@ -1,11 +1,13 @@
-// What comes before any rounding to integers. ops/rounding.py does the same, bit for bit.
+// The rotation and scaling that all quantization here uses. ops/formats/rounding.py does the same,
+// bit for bit.
 #pragma once
 #include "simd.h"
 
 constexpr int kRotation = 64;
 
 // The Hadamard transform of each kRotation values, which spreads an outlier over them all.
-// It multiplies dot products by kRotation, and so does doing it twice.
+// It is not normalized: it multiplies dot products by kRotation, and applying it twice multiplies
+// the values by kRotation.
 inline void rotate(float* x, int64_t width) {
   constexpr int kVectors = kRotation / kLanes;
   for (; width > 0; width -= kRotation, x += kRotation) {
@@ -34,8 +36,9 @@ inline void fill_rotated(float* __restrict target, int64_t width, const auto& va
   rotate(target, width);
 }
 
-// Turns values into whole numbers of steps, up to `most`, and returns the step: NaN unless all
-// are finite. With BoundPairs, a pair of neighbours adds up to at most `most` + 1.
+// Quantizes values in place to integers of magnitude up to `most`, and returns the scale (the size
+// of one step). The scale is NaN unless all values are finite. With BoundPairs, the sum of each
+// pair of neighbours is also at most `most` + 1 in magnitude, which dot_quads needs.
 template <bool BoundPairs = false>
 float to_steps(float* values, int64_t count, float most) {
   Floats largest{}, zero_if_finite{};

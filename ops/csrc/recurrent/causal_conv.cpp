@@ -1,4 +1,5 @@
-// A task takes one sequence through a tile of channels, so no two touch the same state.
+// A depthwise causal convolution, followed by SiLU. Each task covers one sequence and one tile of
+// channels, so no two tasks touch the same state.
 #include "layout.h"
 #include "registry.h"
 #include "threads.h"

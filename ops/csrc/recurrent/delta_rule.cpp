@@ -1,6 +1,6 @@
-// The columns of a head's state do not meet, so it is stored and computed in strips:
-// [strips, key_size, kStrip]. A strip stays in the first-level cache through a sequence's tokens.
-// Prefill takes the very steps that decode does, which keeps the bits the same.
+// The gated delta rule. The columns of a head's state are independent, so it is stored and computed
+// in strips: [strips, key_size, kStrip]. A strip stays in the L1 cache for all of a sequence's
+// tokens. Prefill runs the same recurrence as decode, token by token, so the bits are the same.
 #include "layout.h"
 #include "registry.h"
 #include "threads.h"
@@ -22,8 +22,8 @@ Pair recall(const float* strip, const float* key, int64_t key_size) {
   return sum;
 }
 
-// to = from * decay + key x correction. Returns its product with the query. The same pass makes
-// `recalled` for the next key or, after the last token, fetches the next strip.
+// to = from * decay + key x correction. Returns its product with the query. The same pass
+// computes `recalled` for the next key or, after the last token, prefetches the next strip.
 template <bool Last>
 Pair update(float* to, const float* from, float decay, Pair correction, const float* query,
             const float* key, int64_t key_size, Pair& recalled) {
@@ -76,7 +76,8 @@ void gated_delta_rule(const Output& out, const Output& states, const Tensor& que
   const float *rate = rates.dense<float>(), *bias = dt_bias.dense<float>();
   const int32_t* snapshot = snapshots.dense<int32_t>();
 
-  // Each head's inputs, token after token: its query and key; its value, decay and beta.
+  // Each head's inputs are gathered in token order. `units` holds the normalized query and key,
+  // and `targets` holds the value, the decay and beta.
   thread_local Scratch key_scratch, value_scratch;
   const int64_t value_step = width + 16;
   float* const units = key_scratch.floats(key_heads * tokens * 2 * key_size);

@@ -1,0 +1,84 @@
+// How the attention of one batch is divided into tasks for the threads.
+#pragma once
+#include <omp.h>
+
+#include "attention/kv_cache.h"
+#include "layout.h"
+#include "matmul/product.h"
+
+// A sequence's cached tokens are attended to in segments of this many.
+constexpr int kSegment = kChunk;
+constexpr int kSegmentBlocks = kSegment / kBlock;
+constexpr int64_t kMostPartials = 16 << 20;  // floats that may wait to be merged
+
+// The new tokens of one sequence that fall in one block of the cache.
+struct Span {
+  const int32_t* blocks;  // the sequence's block table
+  int64_t first_token;    // in the batch
+  int position, tokens;
+  int length() const { return position + tokens; }
+  int segments() const { return ceil_div(length(), kSegment); }
+};
+
+// Checks the batch's layout against the cache, and cuts its tokens into spans.
+inline std::vector<Span> find_spans(const Tensor& positions, const Tensor& starts,
+                                    const Tensor& block_tables, int64_t cache_blocks) {
+  require(block_tables.rank == 2, "paged_attention: expected a block table for each sequence");
+  const int64_t sequences = block_tables.rows();
+  const int32_t* position = positions.dense<int32_t>();
+  const int32_t* start = checked_starts(starts, sequences, positions.width());
+  std::vector<Span> spans;
+  for (int64_t sequence = 0; sequence < sequences; sequence++) {
+    const int32_t* blocks = block_tables.dense<int32_t>() + sequence * block_tables.width();
+    const int64_t first = start[sequence], end = start[sequence + 1];
+    if (first == end) continue;
+    for (int64_t token = first; token < end; token++) {
+      require(position[first] >= 0 && position[token] == position[first] + (token - first),
+              "paged_attention: a sequence's positions must be consecutive");
+      if (token == first || position[token] % kBlock == 0)
+        spans.push_back({blocks, token, position[token], 0});
+      spans.back().tokens++;
+    }
+    const int64_t used = ceil_div(spans.back().length(), kBlock);
+    require(used <= block_tables.width(), "paged_attention: a block table is too short");
+    for (int64_t i = 0; i < used; i++)
+      require(blocks[i] >= 0 && blocks[i] < cache_blocks, "paged_attention: no such block");
+  }
+  return spans;
+}
+
+// A range of segments for one span and KV head. A task that covers all of the span's segments has
+// a `partial` of -1. Any other leaves its result at that offset among the partial results.
+struct Task {
+  const Span* span;
+  int head, first_segment, end_segment;
+  int64_t partial;
+};
+
+struct Plan {
+  std::vector<Task> tasks;
+  std::vector<Task> merges;   // one for each span and head that was split into several tasks
+  int64_t partials_size = 0;  // in floats
+};
+
+// A span is split by segment if it is short, as in decode, or if there are too few spans to keep
+// the threads busy. A partial result takes `token_size` floats for each token of its span.
+inline Plan plan_tasks(const std::vector<Span>& spans, int64_t kv_heads, int64_t token_size) {
+  const bool few = int64_t(spans.size()) * kv_heads < 4 * omp_get_max_threads();
+  Plan plan;
+  for (int head = 0; head < kv_heads; head++)
+    for (const Span& span : spans) {
+      const int64_t partial_size = span.tokens * token_size;
+      const bool has_room = plan.partials_size + span.segments() * partial_size <= kMostPartials;
+      if (span.segments() == 1 || !(few || span.tokens <= 8) || !has_room) {
+        plan.tasks.push_back({&span, head, 0, span.segments(), -1});
+        continue;
+      }
+      plan.merges.push_back({&span, head, 0, span.segments(), plan.partials_size});
+      for (int segment = 0; segment < span.segments(); segment++) {
+        plan.tasks.push_back({&span, head, segment, segment + 1, plan.partials_size});
+        plan.partials_size += partial_size;
+      }
+    }
+  return plan;
+}
