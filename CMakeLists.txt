@@ -34,3 +34,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx512_vnni ${AVX512} -mavx512vnni)
   add_kernels(avx512_bf16 ${AVX512} -mavx512vnni -mavx512bf16)
 endif()
+
+# All modules share nanobind's library. As one unit, it parses its headers once, not eleven times.
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
