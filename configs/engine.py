@@ -1,11 +1,13 @@
 """The engine's settings. Each field is a flag of `serve` and a keyword of `LLM`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from corelm.configs.errors import StartError
-from corelm.configs.speculation import Speculation
+from corelm.configs.flag import flag
+from corelm.configs.flag_values import length, name_or_none, size
+from corelm.configs.speculation import EXAMPLE, Speculation
 
 BLOCK_SIZE = 32  # tokens in a block of the KV cache; the attention kernel is built for it
 DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
@@ -16,28 +18,38 @@ CACHE_DTYPES = ("auto", "bfloat16", "int8")
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     model: str
-    served_model_name: Sequence[str] = ()
-    revision: str | None = None
-    tokenizer: str | None = None
-    download_dir: str | None = None
-    hf_overrides: Mapping[str, Any] = field(default_factory=dict)
-    generation_config: str = "auto"
-    override_generation_config: Mapping[str, Any] = field(default_factory=dict)
-    dtype: str = "auto"
-    quantization: str | None = None
-    kv_cache_dtype: str = "auto"
-    speculative_config: Mapping[str, Any] | None = None
-    enforce_eager: bool = False
-    compilation_config: Mapping[str, Any] = field(default_factory=dict)
-    isa: str = "auto"
-    threads: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int = 128
-    max_num_batched_tokens: int | None = None
-    kv_cache_memory_bytes: int | None = None
-    enable_prefix_caching: bool = True
-    seed: int = 0
-    max_logprobs: int = 20  # -1 for no limit
+    served_model_name: Sequence[str] = flag(
+        (), "default: the model as typed", nargs="+", metavar="NAME"
+    )
+    revision: str | None = flag(None, "a hub branch, tag or commit")
+    tokenizer: str | None = flag(None, "default: the model's", metavar="NAME")
+    download_dir: str | None = flag(None, "default: the Hugging Face cache", metavar="FOLDER")
+    hf_overrides: Mapping[str, Any] = flag({}, "keys that replace those of config.json")
+    generation_config: str = flag(
+        "auto", "sampling defaults: auto (the model's), vllm (none) or a folder"
+    )
+    override_generation_config: Mapping[str, Any] = flag({}, "keys that replace those defaults")
+    dtype: str = flag("auto", "auto (keeps the weights exact), bfloat16 or float32")
+    quantization: str | None = flag(
+        None, "int8 or int4, made while loading", short="-q", type=name_or_none
+    )
+    kv_cache_dtype: str = flag("auto", "auto (as --dtype), bfloat16 or int8", type=str.lower)
+    speculative_config: Mapping[str, Any] | None = flag(None, f"speculative decoding, as {EXAMPLE}")
+    enforce_eager: bool = flag(False, "run our C++ ops, without torch.compile")
+    compilation_config: Mapping[str, Any] = flag(
+        {}, 'which ops run in C++, as {"custom_ops": ["none", "+rms_norm"]}', short="-cc"
+    )
+    isa: str = flag("auto", "the kernels: portable, avx2, avx512, avx512_vnni or avx512_bf16")
+    threads: int | None = flag(None, "default: the physical cores that we may use")
+    max_model_len: int | None = flag(None, "default: the model's, or what fits", type=length)
+    max_num_seqs: int = flag(128, "the most sequences in a step")
+    max_num_batched_tokens: int | None = flag(
+        None, "the most tokens in a step; default: 192 a thread, up to 2048", type=size
+    )
+    kv_cache_memory_bytes: int | None = flag(None, "default: half the free memory", type=size)
+    enable_prefix_caching: bool = flag(True, "default: on")
+    seed: int = flag(0, "for requests that bring none")
+    max_logprobs: int = flag(20, "-1 for no limit")
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -54,7 +66,8 @@ class EngineConfig:
                 f"--kv-cache-dtype {self.kv_cache_dtype} is not implemented: "
                 f"use {', '.join(CACHE_DTYPES)}"
             )
-        Speculation.of(self.speculative_config)
+        if self.speculative_config is not None:
+            Speculation.of(self.speculative_config)
         counts = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
         for name in (*counts, "kv_cache_memory_bytes"):
             value = getattr(self, name)
@@ -71,7 +84,7 @@ class EngineConfig:
             raise StartError('--compilation-config: custom_ops is a list, as ["none", "+rms_norm"]')
 
     def step_tokens(self, threads: int) -> int:
-        """The most in a step. By default, few enough that activations stay in the cores' caches."""
+        """The most tokens in a step. The default keeps activations in the CPU's caches."""
         return self.max_num_batched_tokens or max(min(192 * threads, 2048), self.max_num_seqs + 64)
 
     @property

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from corelm.configs.errors import RequestError
+from corelm.configs.structured_outputs import StructuredOutputsParams
 
 MAX_N = 128
 MAX_BAD_WORDS = 256
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
-GREEDY_BELOW = 1e-5  # temperature
+GREEDY_BELOW = 1e-5  # a lower temperature means greedy sampling
 
 WHOLE_RANGES = {
     "n": (1, MAX_N),
@@ -32,26 +32,6 @@ REAL_RANGES = {
     "repetition_penalty": (1e-6, 1e6),
 }
 OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "truncate_prompt_tokens")
-
-
-@dataclass(frozen=True, kw_only=True)
-class StructuredOutputsParams:
-    """Exactly one rule that the reply must follow. `grammar` is Lark or GBNF."""
-
-    json: str | dict[str, Any] | None = None
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None
-
-    def __post_init__(self) -> None:
-        given = [value for value in vars(self).values() if value is not None and value is not False]
-        if len(given) != 1 or self.choice == []:
-            raise RequestError(
-                "structured_outputs takes one of json, json_object, regex, grammar "
-                "and a choice that is not empty",
-                "structured_outputs",
-            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +60,7 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
     structured_outputs: StructuredOutputsParams | None = None
-    truncate_prompt_tokens: int | None = None  # keeps the last ones; -1 keeps as many as fit
+    truncate_prompt_tokens: int | None = None  # keeps the prompt's end; -1 keeps as much as fits
 
     def __post_init__(self) -> None:
         for name, (low, high) in (WHOLE_RANGES | REAL_RANGES).items():
@@ -91,28 +71,22 @@ class SamplingParams:
                 kind = "a whole number" if whole else "a number"
                 span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise RequestError(f"{name} must be {kind} {span}, not {value!r}", name)
-        faults = {
-            "top_p must be above 0; for greedy output set temperature 0": self.top_p == 0,
-            "min_tokens must not exceed max_tokens": (
-                self.max_tokens is not None and self.min_tokens > self.max_tokens
-            ),
-            f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters": (
-                not _are_short_texts(self.stop_strings, MAX_STOPS)
-            ),
-            f"bad_words takes up to {MAX_BAD_WORDS} texts of 1 to {MAX_STOP_LENGTH} characters": (
-                not _are_short_texts(self.bad_words or (), MAX_BAD_WORDS)
-            ),
-            "logit_bias takes values from -100 to 100": (
-                not all(-100 <= bias <= 100 for bias in (self.logit_bias or {}).values())
-            ),
-            "allowed_token_ids must hold at least one id": (
-                self.allowed_token_ids is not None and not self.allowed_token_ids
-            ),
-            "truncate_prompt_tokens must be -1 or at least 1": self.truncate_prompt_tokens == 0,
-        }
-        for message, applies in faults.items():
-            if applies:
-                raise RequestError(message, message.split()[0])
+        if self.top_p == 0:
+            raise RequestError(
+                "top_p must be above 0; for greedy output set temperature 0", "top_p"
+            )
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError("min_tokens must not exceed max_tokens", "min_tokens")
+        _check_texts("stop", self.stop_strings, MAX_STOPS, "strings")
+        _check_texts("bad_words", self.bad_words or (), MAX_BAD_WORDS, "texts")
+        if not all(-100 <= bias <= 100 for bias in (self.logit_bias or {}).values()):
+            raise RequestError("logit_bias takes values from -100 to 100", "logit_bias")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids must hold at least one id", "allowed_token_ids")
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError(
+                "truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens"
+            )
 
     @property
     def stop_strings(self) -> Sequence[str]:
@@ -123,7 +97,9 @@ class SamplingParams:
         return self.temperature < GREEDY_BELOW
 
 
-def _are_short_texts(texts: Sequence[str], most: int) -> bool:
-    if isinstance(texts, str) or len(texts) > most:
-        return False
-    return all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in texts)
+def _check_texts(name: str, texts: Sequence[str], most: int, noun: str) -> None:
+    is_list = not isinstance(texts, str) and len(texts) <= most
+    if not is_list or not all(isinstance(t, str) and 0 < len(t) <= MAX_STOP_LENGTH for t in texts):
+        raise RequestError(
+            f"{name} takes up to {most} {noun} of 1 to {MAX_STOP_LENGTH} characters", name
+        )

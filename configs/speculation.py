@@ -1,4 +1,4 @@
-"""--speculative-config, under vLLM's keys."""
+"""The settings of speculative decoding: --speculative-config, with vLLM's keys."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -7,7 +7,7 @@ from typing import Any
 from corelm.configs.errors import StartError
 
 EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 5}'
-MOST = 32  # for each number
+MOST = 32  # the upper limit of each setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,9 +18,7 @@ class Speculation:
     prompt_lookup_max: int
 
     @classmethod
-    def of(cls, raw: Mapping[str, Any] | None) -> "Speculation | None":
-        if raw is None:
-            return None
+    def of(cls, raw: Mapping[str, Any]) -> "Speculation":
         given = {key: value for key, value in raw.items() if value is not None}
         methods = {str(given.pop(key)).lower() for key in ("method", "model") if key in given}
         if methods not in ({"ngram"}, {"[ngram]"}, {"ngram", "[ngram]"}):

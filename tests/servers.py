@@ -15,9 +15,10 @@ import httpx
 import openai
 
 from corelm.configs.api import ApiConfig
+from corelm.configs.chat import ChatConfig
 from corelm.configs.engine import EngineConfig
+from corelm.server.api.http.service import Service
 from corelm.server.api.server import Server
-from corelm.server.api.service import Service
 from corelm.server.engine.worker import EngineWorker
 
 BIN = Path(sys.executable).parent
@@ -127,10 +128,10 @@ def free_port():
 
 
 @contextmanager
-def threaded_server(folder, api=None, **settings):
+def threaded_server(folder, api=None, chat=None, **settings):
     settings = {"enforce_eager": True, "served_model_name": ["tiny", "alias"]} | settings
     worker = EngineWorker(EngineConfig(model=str(folder), **settings))
-    server = Server(Service(worker, ApiConfig(**api or {})))
+    server = Server(Service(worker, ApiConfig(**api or {}, chat=ChatConfig(**chat or {}))))
     listener = socket.create_server(("127.0.0.1", 0))
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible routes: thin translations to and from the engine's one request."""
+"""The HTTP server: each API's routes, and what they share."""

@@ -10,16 +10,16 @@ from types import FrameType
 import uvicorn
 
 from corelm.server.api.app import create_app
-from corelm.server.api.http.connection import Connection
-from corelm.server.api.http.listener import listen
-from corelm.server.api.service import Service
+from corelm.server.api.http.service import Service
+from corelm.server.api.http.transport.connection import Connection
+from corelm.server.api.http.transport.listener import listen
 from corelm.server.engine.worker import ENGINE_FAILED
 
 logger = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 64 << 10
-NOTICE_SECONDS = 1.0  # the least for which /health fails before the port closes
-LAST_WORDS_SECONDS = 2  # for errors to reach the requests that the deadline has cut off
+NOTICE_SECONDS = 1.0  # /health fails for at least this long before the port closes
+FLUSH_SECONDS = 2  # the time for sending errors to the requests that the shutdown cuts off
 
 
 class Server(uvicorn.Server):
@@ -41,7 +41,7 @@ class Server(uvicorn.Server):
             ssl_cert_reqs=settings.ssl_cert_reqs,
             ssl_ciphers=settings.ssl_ciphers,
             timeout_keep_alive=settings.keep_alive_seconds,
-            timeout_graceful_shutdown=LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=FLUSH_SECONDS,
         )
         super().__init__(config)
         self.service = service

@@ -6,8 +6,8 @@ from typing import Any, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from corelm.configs.errors import RequestError
-from corelm.server.api.openai.fields import Body, Json
 from corelm.server.chat.dialect import Dialect
+from corelm.server.schema import Json, Schema
 
 MAX_MESSAGES = 10_000
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
@@ -17,7 +17,7 @@ TOOLS_PREAMBLE = (
 )
 
 
-class Part(Body):
+class Part(Schema):
     type: str
     text: str = ""
     refusal: str = ""
@@ -29,12 +29,12 @@ class Part(Body):
         return self
 
 
-class FunctionCall(Body):
+class FunctionCall(Schema):
     name: str
     arguments: str | Json = ""
 
     def for_template(self, dialect: Dialect) -> Json:
-        """Templates take arguments as an object. Text that is none stays text."""
+        """Templates take arguments as an object. Text that is not a JSON object stays text."""
         arguments: Any = self.arguments or {}
         try:
             parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
@@ -45,12 +45,12 @@ class FunctionCall(Body):
         return {"name": self.name, "arguments": parsed if isinstance(parsed, dict) else arguments}
 
 
-class CustomCall(Body):
+class CustomCall(Schema):
     name: str
     input: str
 
 
-class ToolCall(Body):
+class ToolCall(Schema):
     id: str = ""
     function: FunctionCall | None = None
     custom: CustomCall | None = None
@@ -64,7 +64,7 @@ class ToolCall(Body):
         return {"id": self.id, "type": "function", "function": call.for_template(dialect)}
 
 
-class Message(Body):
+class Message(Schema):
     model_config = ConfigDict(extra="allow")  # a template may know more fields
     not_implemented = {"audio": None}
 

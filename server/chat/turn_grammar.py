@@ -1,35 +1,37 @@
 """The grammar of one turn: its reasoning, then a structured answer or tool calls."""
 
 from corelm.configs.errors import RequestError
-from corelm.server.api.openai.chat_input import ChatBody
-from corelm.server.api.openai.fields import Json
-from corelm.server.api.service import Service
+from corelm.server.chat.conversation import TurnRequest
 from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN, OutputParser, Thinking
+from corelm.server.schema import Json
 from corelm.server.text.grammar import ANY_TEXT, Grammar, literal
+from corelm.server.text.tokenizer import Tokenizer
 
 
 class TurnGrammar:
-    def __init__(self, service: Service, body: ChatBody, thinking: Thinking) -> None:
-        self.tokenizer, self.body, self.thinking = service.tokenizer, body, thinking
-        self.rule = body.structured_rule()
-        self.grammar = Grammar(body.structured_param() if self.rule else "tools")
+    def __init__(
+        self, tokenizer: Tokenizer, asked: TurnRequest, thinking: Thinking, answer: Grammar | None
+    ) -> None:
+        self.tokenizer, self.asked, self.thinking = tokenizer, asked, thinking
+        self.rule = answer.start if answer else None  # of the structured answer
+        self.grammar = answer or Grammar("tools")
 
     def build(
         self, functions: list[Json], calls: type[OutputParser] | None, one_call: bool
     ) -> Grammar | None:
-        grammar, must_call = self.grammar, self.body.must_call
+        grammar, must_call = self.grammar, self.asked.must_call
         if must_call and self.rule:
             raise RequestError(
                 f"a forced tool call cannot follow {grammar.param}: drop one", "tool_choice"
             )
         if not (must_call or self.rule or any(function.get("strict") for function in functions)):
             return None
-        if self.body.continue_final_message and (must_call or self.rule):
+        if self.asked.continue_final_message and (must_call or self.rule):
             raise RequestError(
                 f"{grammar.param} cannot be enforced with continue_final_message: drop one",
                 grammar.param,
             )
-        answers = [grammar.structured(self.rule)] if self.rule else []
+        answers = [self.rule] if self.rule else []
         if calls:
             self._define_call(functions, calls)
             more = "" if one_call or not calls.open else '("\\n" call)*'
@@ -63,12 +65,12 @@ class TurnGrammar:
         )
 
     def _text_through(self, mark: str, rule_name: str) -> str:
-        """Any text, up to and with the first `mark`."""
+        """Any text, up to and including the first `mark`."""
         is_text = self.tokenizer.backend.token_to_id(mark) is None
         self.grammar.rules.append(f"{rule_name}{'[lazy]' * is_text}: {ANY_TEXT} {self._mark(mark)}")
         return rule_name
 
     def _mark(self, text: str) -> str:
-        """To llguidance, a mark that is one added token is no text at all."""
+        """A mark that is one added token must be given by id: llguidance sees no text in it."""
         token_id = self.tokenizer.backend.token_to_id(text)
         return literal(text) if token_id is None else f"<[{token_id}]>"

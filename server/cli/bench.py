@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from corelm.configs.errors import StartError
-from corelm.server.cli.flags import engine_config, engine_parser, parse_flags, size
+from corelm.configs.flag_values import size
+from corelm.server.cli.flags import engine_config, engine_parser, parse_flags
 
 
 def main(argv: Sequence[str]) -> None:

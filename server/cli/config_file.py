@@ -1,4 +1,4 @@
-"""A --config file's keys and values as command-line words."""
+"""Turns the keys and values of a --config file into command-line words."""
 
 import argparse
 import json
@@ -12,8 +12,8 @@ import yaml
 from corelm.configs.errors import StartError
 
 MAX_CONFIG_BYTES = 1 << 20
-# Elsewhere no value means the default. For these, the default would leave the server open.
-GUARDS = ("api-key", "ssl-")
+# An empty value usually means the default. For these flags, that would leave the server open.
+SECURITY_FLAGS = ("api-key", "ssl-")
 
 
 def config_file_words(path: Path, parser: argparse.ArgumentParser) -> list[str]:
@@ -50,7 +50,7 @@ def _words(name: str, node: yaml.Node, parser: argparse.ArgumentParser) -> list[
     if action is None:
         raise StartError(f"there is no flag {name} (see {parser.prog} --help)")
     value = yaml.SafeLoader("").construct_document(node)
-    if name.startswith(GUARDS) and _is_empty(value):
+    if name.startswith(SECURITY_FLAGS) and _is_empty(value):
         raise StartError(f"{name} is empty: give it a value, or remove the line")
     if value is None:
         return []

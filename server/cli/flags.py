@@ -1,106 +1,72 @@
-"""The engine's flags, spelled as vLLM spells them, from the command line or a YAML file."""
+"""From the fields of the settings to flags, and from a command line back to settings."""
 
 import argparse
-import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from decimal import Decimal
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args, get_origin
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
-from corelm.server.cli import vllm_flags
-from corelm.server.cli.config_file import config_file_words
-from corelm.server.cli.vllm_environment import read_environment
+from corelm.configs.flag_values import json_object
+from corelm.server.cli import vllm_environment, vllm_flags
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
+# The syntax of a flag, by the type of its field.
+SYNTAX: dict[type, dict[str, Any]] = {
+    bool: {"action": argparse.BooleanOptionalAction},
+    int: {"type": int, "metavar": "N"},
+    float: {"type": float},
+    Mapping: {"type": json_object, "metavar": "JSON"},
+}
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartError(f"{message} (see {self.prog} --help)")
 
+    def add_settings(self, title: str, settings_class: Any, without: Sequence[str] = ()) -> None:
+        """Adds a flag for each field that was declared with `flag`. Unused flags parse as None."""
+        group = self.add_argument_group(title)
+        for field in fields(settings_class):
+            if not field.metadata or field.name in without:
+                continue
+            kinds = [get_origin(kind) or kind for kind in (field.type, *get_args(field.type))]
+            options = next((SYNTAX[k] for k in kinds if k in SYNTAX), {}) | dict(field.metadata)
+            if type(field.default) in (int, str) and field.default != "":
+                options["help"] = f"{options['help']}; default: {field.default}".removeprefix("; ")
+            short = [options.pop("short")] if "short" in options else []
+            group.add_argument(f"--{field.name.replace('_', '-')}", *short, **options)
 
-def engine_parser(prog: str, description: str) -> Parser:
+
+def engine_parser(prog: str, description: str, serves: bool = False) -> Parser:
     parser = Parser(prog, "%(prog)s [MODEL] [flags]", description, allow_abbrev=False)
-    add = parser.add_argument
-    add(
-        "model_tag",
-        nargs="?",
-        metavar="MODEL",
-        help=f"hub name or folder; default: {DEFAULT_MODEL}",
-    )
-    add("--model", help="the same, as a flag")
-    add("--config", metavar="FILE", help="YAML with more flags; the command line wins")
-
-    add = parser.add_argument_group("engine").add_argument
-    switch = argparse.BooleanOptionalAction
-    add("--revision", help="a hub branch, tag or commit")
-    add("--tokenizer", metavar="NAME", help="default: the model's")
-    add("--download-dir", metavar="FOLDER", help="default: the Hugging Face cache")
-    add("--hf-overrides", type=json_object, metavar="JSON", help="laid over config.json")
-    add(
-        "--generation-config", help="sampling defaults: auto (the model's), vllm (none) or a folder"
-    )
-    add("--override-generation-config", type=json_object, metavar="JSON", help="laid over those")
-    add("--max-logprobs", type=int, metavar="N", help="default: 20; -1 for no limit")
-    add("--dtype", help="auto (keeps the weights exact), bfloat16 or float32")
-    add("--quantization", "-q", type=_or_none, help="int8 or int4, made while loading")
-    add("--kv-cache-dtype", type=str.lower, help="auto (as --dtype), bfloat16 or int8")
-    add(
-        "--speculative-config",
-        type=json_object,
-        metavar="JSON",
-        help='prompt lookup, as {"method": "ngram", "num_speculative_tokens": 5}',
-    )
-    add("--enforce-eager", action=switch, help="run our C++ ops, without torch.compile")
-    add(
-        "--compilation-config",
-        "-cc",
-        type=json_object,
-        metavar="JSON",
-        help='which ops run in C++, as {"custom_ops": ["none", "+rms_norm"]}',
-    )
-    add("--isa", help="force the kernels: portable, avx2, avx512, avx512_vnni or avx512_bf16")
-    add("--threads", type=int, metavar="N", help="default: the physical cores that we may use")
-    add("--max-model-len", type=length, metavar="N", help="default: the model's, or what fits")
-    add("--max-num-seqs", type=int, metavar="N", help=f"default: {EngineConfig.max_num_seqs}")
-    add(
-        "--max-num-batched-tokens",
-        type=size,
-        metavar="N",
-        help="the most tokens in a step; default: 192 a thread, up to 2048",
-    )
-    add("--kv-cache-memory-bytes", type=size, metavar="N", help="default: half the free memory")
-    add("--enable-prefix-caching", action=switch, help="default: on")
-    add("--seed", type=int, metavar="N", help="for requests that bring none; default: 0")
-    vllm_flags.add_flags(parser)
+    about = f"hub name or folder; default: {DEFAULT_MODEL}"
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=about)
+    parser.add_argument("--model", help="the same, as a flag")
+    parser.add_argument("--config", metavar="FILE", help="YAML with flags; the command line wins")
+    parser.add_settings("engine", EngineConfig, without=[] if serves else ["served_model_name"])
     return parser
 
 
 def parse_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     argv = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), arg) for arg in argv]
-    argv = vllm_flags.merge_dotted_flags(argv)
-    flags = parser.parse_args(argv)
+    names = {word.partition("=")[0] for word in argv if word.startswith("-")}
+    if names <= parser._option_string_actions.keys() - vllm_flags.NEED_REVIEW:
+        flags = parser.parse_args(argv)
+    else:
+        flags = vllm_flags.parse_command_line(parser, argv)
     if flags.model_tag and flags.model and flags.model_tag != flags.model:
         parser.error(f"two models are named, {flags.model_tag} and {flags.model}: keep one")
-    if flags.config:
-        try:
-            from_file = parser.parse_args(
-                config_file_words(Path(flags.config).expanduser(), parser)
-            )
-        except StartError as error:
-            raise StartError(f"{flags.config}: {error}") from error
-        flags = parser.parse_args(argv, namespace=from_file)
-    for name in ("served_model_name", "api_key"):
-        if not (flags.model_tag or flags.model) and len(getattr(flags, name, None) or ()) > 1:
-            parser.error(
-                f"--{name.replace('_', '-')} takes every word after it: put the model first"
-            )
-    vllm_flags.review_flags(flags)
-    read_environment(flags)
+    for name in ("served-model-name", "api-key"):
+        words = getattr(flags, name.replace("-", "_"), None) or ()
+        if len(words) > 1 and not (flags.model_tag or flags.model):
+            parser.error(f"--{name} takes every word after it: put the model first")
+    if getattr(flags, "api_key", None) == []:  # argparse makes this of --api-key=--
+        parser.error("--api-key is empty: give a key, or leave it unset")
+    if any(name.startswith(vllm_environment.PREFIXES) for name in os.environ):
+        vllm_environment.read_environment(flags)
     return flags
 
 
@@ -113,32 +79,3 @@ def engine_config(flags: argparse.Namespace) -> EngineConfig:
 def given_fields(settings_class: Any, flags: argparse.Namespace) -> dict[str, Any]:
     values = {field.name: getattr(flags, field.name, None) for field in fields(settings_class)}
     return {name: value for name, value in values.items() if value is not None}
-
-
-def size(text: str) -> int:
-    """4k is 4000 and 4K is 4096; m, g and t likewise."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgtKMGT]?)", text.strip())
-    if match:
-        number, unit = match.groups()
-        value = Decimal(number) * (1000 if unit.islower() else 1024) ** " kmgt".find(unit.lower())
-        if value == int(value):
-            return int(value)
-    raise argparse.ArgumentTypeError(f"write {text!r} as a whole number, such as 4096, 4K or 1.5k")
-
-
-def length(text: str) -> int | None:
-    return None if text.lower() in ("auto", "-1") else size(text)
-
-
-def _or_none(text: str) -> str | None:
-    return None if text.lower() == "none" else text.lower()
-
-
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError("expected a JSON object")
-    return value

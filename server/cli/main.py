@@ -44,13 +44,13 @@ def serve_main() -> None:
 
 
 def _prepare_process() -> None:
-    # OpenMP reads this as torch loads it: spin across the gaps within a step, then sleep.
+    # OpenMP's threads spin between the kernels of a step, then sleep. Set before torch loads.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # The engine takes the GIL back after every kernel, and may wait this long each time.
     sys.setswitchinterval(0.0002)
-    # By default each thread may get a heap of its own, and the gaps in them add up.
+    # By default each thread may get its own malloc arena, and their fragmentation adds up.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_ARENA_MAX, 4)
     logging.basicConfig(format="%(levelname)s %(asctime)s %(message)s", datefmt="%H:%M:%S")

@@ -1,4 +1,4 @@
-"""vLLM's environment variables, as flags. None passes in silence."""
+"""Applies vLLM's environment variables to the flags. One that has no effect here is logged."""
 
 import argparse
 import logging
@@ -10,6 +10,7 @@ from corelm.configs.machine import Machine
 
 logger = logging.getLogger(__name__)
 
+PREFIXES = ("VLLM_", "OMP_NUM_THREADS")  # of the variables that this file reads
 KNOWN_VARIABLES = (
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN",
     "VLLM_API_KEY",

@@ -1,4 +1,7 @@
-"""vLLM's flags that have no setting of their own here. None passes in silence."""
+"""The rest of vLLM's command line: config files, dotted flags, and flags with no setting here.
+
+Each flag without a setting is either refused, or ignored with a line in the log.
+"""
 
 import argparse
 import json
@@ -6,12 +9,17 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from corelm.configs.errors import StartError
+from corelm.configs.flag_values import json_object
+from corelm.server.cli.config_file import config_file_words
 
 logger = logging.getLogger(__name__)
 
+# A command line with one of these, or with a flag that is not ours, is parsed here.
+NEED_REVIEW = {"--config", "--compilation-config", "-cc"}
 GPU_ONLY, ALWAYS_ON = "it has no meaning here", "that is always on"
 # Accepted with a line in the log. A final "=" marks a flag that takes a value.
 IGNORED = {
@@ -21,7 +29,9 @@ IGNORED = {
         --max-cudagraph-capture-size= --api-server-count= --optimization-level=
         --limit-mm-per-prompt= --disable-custom-all-reduce --async-scheduling
         --enable-expert-parallel --language-model-only --disable-cascade-attn --enable-sleep-mode
-        --disable-frontend-multiprocessing --numa-bind""",
+        --disable-frontend-multiprocessing""",
+    "it binds GPU workers; set VLLM_CPU_OMP_THREADS_BIND to choose cores": """--numa-bind
+        --no-numa-bind""",
     ALWAYS_ON: """--enable-auto-tool-choice --enable-chunked-prefill
         --enable-prompt-tokens-details --enable-tokenizer-info-endpoint""",
     "grammars run on llguidance": "--guided-decoding-backend=",
@@ -59,7 +69,26 @@ IGNORED_FLAGS |= {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def parse_command_line(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    _add_flags(parser)
+    argv = _merge_dotted_flags(parser, argv)
+    flags = parser.parse_args(argv)
+    if flags.config is not None:
+        if not flags.config:  # the file that was meant may hold the API key
+            parser.error("--config is empty: name a file, or leave it out")
+        try:
+            words = config_file_words(Path(flags.config).expanduser(), parser)
+            from_file = parser.parse_args(words)
+        except StartError as error:
+            raise StartError(f"{flags.config}: {error}") from error
+        if flags.model_tag and not flags.model:
+            from_file.model = None  # the command line's model wins
+        flags = parser.parse_args(argv, namespace=from_file)
+    _review_flags(flags)
+    return flags
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hf-token", nargs="?", const="", help=argparse.SUPPRESS)
     parser.add_argument("--structured-outputs-config", type=json.loads, help=argparse.SUPPRESS)
     for flag in (*IGNORED_FLAGS, *RESTRICTED, *REFUSED):
@@ -72,7 +101,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def review_flags(flags: argparse.Namespace) -> None:
+def _review_flags(flags: argparse.Namespace) -> None:
     for flag, value in vars(flags).items():
         if value is None:
             continue
@@ -95,7 +124,7 @@ def review_flags(flags: argparse.Namespace) -> None:
         del flags.compilation_config[key]
 
 
-def merge_dotted_flags(argv: Sequence[str]) -> list[str]:
+def _merge_dotted_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> list[str]:
     """`--flag.a.b=1` sets one key of a JSON flag, and `--flag.a+=x,y` adds to a list."""
     plain: list[str] = []
     merged: dict[str, Any] = {}
@@ -108,6 +137,9 @@ def merge_dotted_flags(argv: Sequence[str]) -> list[str]:
         flag, path, adds, text = dotted.groups()
         text = next(words, "") if text is None else text
         flag = "--compilation-config" if flag == "-cc" else flag
+        action = parser._option_string_actions.get(flag)
+        if action and action.help != argparse.SUPPRESS and action.type is not json_object:
+            raise StartError(f"{flag} does not take JSON, so it has no dotted keys")
         *parents, key = f"{flag}.{path.replace('-', '_')}".split(".")
         target = merged
         try:

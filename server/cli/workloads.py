@@ -7,7 +7,8 @@ from tqdm import tqdm
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.errors import StartError
-from corelm.configs.sampling import SamplingParams, StructuredOutputsParams
+from corelm.configs.sampling import SamplingParams
+from corelm.configs.structured_outputs import StructuredOutputsParams
 from corelm.server.engine.engine import Engine
 from corelm.server.engine.request import EngineRequest
 

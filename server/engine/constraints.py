@@ -1,44 +1,76 @@
-"""Which tokens may come next: grammar, allowed ids, bad words and a least length, as one mask."""
+"""Restricts the next token, for requests with a grammar, allowed ids, bad words or min_tokens."""
 
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from llguidance import LLMatcher
 
 from corelm.configs.errors import RequestError
-from corelm.model.sampling.bitmask import Bitmask, all_but
-from corelm.server.engine.request import EngineRequest
-from corelm.server.text.grammar import next_mask
+from corelm.configs.sampling import SamplingParams
+from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
+from corelm.server.text.grammar import CompiledGrammar, Grammar, GrammarCompiler, next_mask
+from corelm.server.text.tokenizer import Tokenizer
 
-# Threads start only as they are needed, and llguidance lets go of the GIL.
+# Threads start only as they are needed, and llguidance releases the GIL.
 GRAMMAR_THREADS = ThreadPoolExecutor(128, "grammar")
+GRAMMAR_PATIENCE = 0.003  # seconds that a step waits for grammars before it goes on without them
+
+
+@dataclass(frozen=True)
+class TokenRules:
+    """A request's restrictions, compiled once for all of its sequences."""
+
+    vocab_size: int
+    grammar: CompiledGrammar | None
+    allowed: Bitmask | None  # from allowed_token_ids
+    bad_sequences: Sequence[Sequence[int]]
+    min_tokens: int
+    ending_token_ids: Collection[int]  # these are banned until there are min_tokens
+
+
+def compile_rules(
+    params: SamplingParams, grammar: Grammar | None, tokenizer: Tokenizer, grammars: GrammarCompiler
+) -> TokenRules:
+    """A `grammar` takes the place of the params' structured_outputs."""
+    if params.structured_outputs and not grammar:
+        grammar = Grammar.of(params.structured_outputs, "structured_outputs")
+    spellings = {space + word.lstrip() for word in params.bad_words or () for space in ("", " ")}
+    allowed = params.allowed_token_ids
+    return TokenRules(
+        grammars.vocab_size,
+        grammars.compile(grammar) if grammar else None,
+        None if allowed is None else bitmask(allowed, grammars.vocab_size),
+        [ids for text in spellings if (ids := tokenizer.encode(text, False))],
+        params.min_tokens,
+        {*grammars.eos_token_ids, *(params.stop_token_ids or ())},
+    )
 
 
 class Constraints:
-    def __init__(
-        self, request: EngineRequest, vocab_size: int, eos_token_ids: Collection[int]
-    ) -> None:
-        self._request = request
-        self._vocab_size = vocab_size
-        self._eos_token_ids = eos_token_ids
+    """Follows one sequence through its request's rules, and combines them into one mask."""
+
+    def __init__(self, rules: TokenRules) -> None:
+        self._rules = rules
         self._output: list[int] = []
         self._matcher: LLMatcher | None = None
         self.pending: Future[list[Bitmask]] | None = None  # the grammar's next masks
 
     def accept(self, token_ids: list[int], draft: list[int]) -> None:
         self._output += token_ids
-        if grammar := self._request.grammar:
+        if grammar := self._rules.grammar:
             self.pending = GRAMMAR_THREADS.submit(self._advance, grammar.matcher, token_ids, draft)
 
     def allowed(self, draft: list[int]) -> list[Bitmask | None]:
-        """The next token's mask, then one more for each guess, as far as there can be one.
+        """The next token's mask, then one after each draft token, until one would be empty.
 
-        None lets anything come. Raises RequestError if nothing may come next.
+        None allows every token. Raises RequestError if no token may come next.
         """
         grammar_masks: Sequence[Bitmask | None] = [None] * (1 + len(draft))
-        if grammar := self._request.grammar:
+        if grammar := self._rules.grammar:
             grammar_masks = self.pending.result() if self.pending else [grammar.first_mask]
         masks: list[Bitmask | None] = []
         for place, grammar_mask in enumerate(grammar_masks[: 1 + len(draft)]):
@@ -53,29 +85,44 @@ class Constraints:
         return masks
 
     def _mask(self, output: list[int], grammar_mask: Bitmask | None) -> Bitmask | None:
-        request = self._request
-        masks = [mask for mask in (request.allowed, grammar_mask) if mask is not None]
+        rules = self._rules
+        masks = [mask for mask in (rules.allowed, grammar_mask) if mask is not None]
         if banned := [
-            last
-            for *lead, last in request.bad_sequences
-            if not lead or output[-len(lead) :] == lead
+            last for *lead, last in rules.bad_sequences if not lead or output[-len(lead) :] == lead
         ]:
-            masks.append(all_but(banned, self._vocab_size))
+            masks.append(all_but(banned, rules.vocab_size))
         mask: Bitmask | None = np.bitwise_and.reduce(masks) if masks else None
-        if len(output) < request.params.min_tokens:
-            going_on = all_but({*self._eos_token_ids, *request.stop_token_ids}, self._vocab_size)
+        if len(output) < rules.min_tokens:
+            going_on = all_but(rules.ending_token_ids, rules.vocab_size)
             going_on = going_on if mask is None else going_on & mask
-            mask = going_on if going_on.any() else mask  # a grammar may have nothing more to say
+            mask = going_on if going_on.any() else mask  # a finished grammar must be able to end
         return mask
 
     def _advance(self, start: LLMatcher, token_ids: list[int], draft: list[int]) -> list[Bitmask]:
         self._matcher = self._matcher or start.deep_copy()
         self._matcher.consume_tokens(token_ids)
-        masks = [next_mask(self._matcher, self._vocab_size)]
+        masks = [next_mask(self._matcher, self._rules.vocab_size)]
         if draft:
             trial = self._matcher.deep_copy()
-            with suppress(RequestError):  # a guess that breaks the grammar ends the draft
+            with suppress(RequestError):  # the draft ends where it breaks the grammar
                 for token_id in draft:
                     trial.consume_token(token_id)
-                    masks.append(next_mask(trial, self._vocab_size))
+                    masks.append(next_mask(trial, self._rules.vocab_size))
         return masks
+
+
+class Pausable(Protocol):
+    constraints: Constraints | None
+    is_paused: bool
+
+
+def pause_for_grammars(running: Sequence[Pausable]) -> None:
+    """Pauses each sequence whose next mask is late, so that a slow grammar stalls no other."""
+    masks = {s: mask for s in running if s.constraints and (mask := s.constraints.pending)}
+    if not masks:
+        return
+    if len(masks) == len(running):
+        wait(masks.values(), 10 * GRAMMAR_PATIENCE, FIRST_COMPLETED)
+    wait([mask for sequence, mask in masks.items() if not sequence.is_paused], GRAMMAR_PATIENCE)
+    for sequence, mask in masks.items():
+        sequence.is_paused = not mask.done()

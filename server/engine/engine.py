@@ -2,7 +2,6 @@
 
 import random
 import time
-from concurrent.futures import FIRST_COMPLETED, wait
 
 import torch
 
@@ -13,6 +12,8 @@ from corelm.model.load.hub import find_model
 from corelm.model.load.loader import load_decoder
 from corelm.model.load.plan import plan_model
 from corelm.model.run.runner import Runner
+from corelm.server.engine.constraints import pause_for_grammars
+from corelm.server.engine.drafter import Drafter
 from corelm.server.engine.metrics import Metrics
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.blocks import BlockPool
@@ -20,8 +21,6 @@ from corelm.server.engine.schedule.scheduler import Scheduler
 from corelm.server.engine.schedule.token_budget import TokenBudgetTuner
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.validation import RequestValidator
-
-GRAMMAR_PATIENCE = 0.003  # seconds that a step waits for grammars before it goes on without them
 
 
 class Engine:
@@ -48,7 +47,8 @@ class Engine:
         self.budget_tuner = TokenBudgetTuner(settings.step_tokens(self.threads), depth_scale)
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
-        self._speculation = Speculation.of(settings.speculative_config)
+        speculation = settings.speculative_config
+        self._speculation = Speculation.of(speculation) if speculation else None
         self._seeds = random.Random(settings.seed)
         self._unfinished: dict[EngineRequest, dict[int, SequenceState]] = {}
 
@@ -61,10 +61,10 @@ class Engine:
         sequences = self._unfinished[request] = {}
         for choice in range(request.choices):
             seed = self._seeds.getrandbits(64) if given is None else given
-            sequences[choice] = SequenceState(
-                request, choice, seed, self.validator, self._speculation
-            )
-            self.scheduler.add(sequences[choice])
+            sequence = sequences[choice] = SequenceState(request, choice, seed, self.validator)
+            if self._speculation:
+                sequence.drafter = Drafter(self._speculation)
+            self.scheduler.add(sequence)
 
     def abort(self, request: EngineRequest) -> None:
         for sequence in self._unfinished.pop(request, {}).values():
@@ -72,12 +72,13 @@ class Engine:
             self.metrics.count_finish("abort")
 
     def reset(self) -> None:
-        """Drops all work and the prefix cache. A step that was cut short leaves neither sound."""
+        """Drops all requests and the prefix cache, which an interrupted step may have corrupted."""
         self._unfinished.clear()
         self.scheduler.clear()
 
     def step(self) -> list[Event]:
-        self._pause_for_grammars()
+        if any(sequence.constraints for sequence in self.scheduler.running):
+            pause_for_grammars(self.scheduler.running)
         started = time.monotonic()
         budget = self.budget_tuner.budget(any(seq.output_length for seq in self.scheduler.running))
         scheduled = self.scheduler.schedule(budget)
@@ -93,29 +94,13 @@ class Engine:
                 events.append(event)
                 self.metrics.count_event(event, sequence.timeline, ended)
                 if job.draft:
-                    right = max(0, len(event.token_ids) - 1)
-                    self.scheduler.keep(sequence, right)
-                    self.metrics.count_draft(len(job.draft), right)
+                    accepted = max(0, len(event.token_ids) - 1)
+                    self.scheduler.keep(sequence, accepted)
+                    self.metrics.count_draft(len(job.draft), accepted)
                 if event.finish_reason:
                     self._finish(event.request, event.choice)
         self.budget_tuner.record(budget, ended - started)
         return events
-
-    def _pause_for_grammars(self) -> None:
-        """A sequence whose next mask is slow to come sits steps out, and stalls no other."""
-        running = self.scheduler.running
-        pending = {mask for sequence in running if (mask := sequence.constraints.pending)}
-        if not pending:
-            return
-        if len(pending) == len(running):
-            wait(pending, 10 * GRAMMAR_PATIENCE, FIRST_COMPLETED)
-        fresh = [
-            s.constraints.pending for s in running if s.constraints.pending and not s.is_paused
-        ]
-        wait(fresh, GRAMMAR_PATIENCE)
-        for sequence in running:
-            mask = sequence.constraints.pending
-            sequence.is_paused = mask is not None and not mask.done()
 
     def _finish(self, request: EngineRequest, choice: int) -> None:
         self.scheduler.remove(self._unfinished[request].pop(choice))

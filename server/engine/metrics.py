@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from corelm.configs.engine import BLOCK_SIZE
-from corelm.server.engine.request import Event
+from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.scheduler import Scheduler
 
 SECONDS = [step * 10.0**power for power in range(-2, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
@@ -15,12 +16,12 @@ TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 COUNTERS = {
     "prompt_tokens": "Prompt tokens, cached ones included.",
     "generation_tokens": "Tokens generated.",
-    "num_preemptions": "Sequences that gave up their blocks.",
+    "num_preemptions": "Sequences preempted for lack of KV cache.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
-    "prefix_cache_hits": "Prompt tokens found there.",
+    "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
     "spec_decode_num_drafts": "Drafts computed.",
-    "spec_decode_num_draft_tokens": "Their tokens.",
-    "spec_decode_num_accepted_tokens": "Those that were right.",
+    "spec_decode_num_draft_tokens": "Draft tokens computed.",
+    "spec_decode_num_accepted_tokens": "Draft tokens accepted.",
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -33,12 +34,13 @@ HISTOGRAMS = {
     "request_inference_time_seconds": "From the first step to the last token.",
     "request_prompt_tokens": "A request's prompt tokens.",
     "request_generation_tokens": "A request's generated tokens.",
+    "request_max_num_generation_tokens": "The longest output among a prompt's n sequences.",
 }
 
 
 @dataclass
 class Timeline:
-    """A sequence's moments, by time.monotonic. Zero means not yet."""
+    """When things happened to a sequence, by time.monotonic. Zero means not yet."""
 
     arrival: float
     started: float = 0
@@ -52,6 +54,8 @@ class Metrics:
         self.registry = CollectorRegistry()
         self._scheduler = scheduler
         self._preemptions = 0
+        # For each prompt of an open request, the output lengths of its finished sequences.
+        self._lengths: WeakKeyDictionary[EngineRequest, dict[int, list[int]]] = WeakKeyDictionary()
         labels, pool = {"model_name": model_name, "engine": "0"}, scheduler.pool
 
         def make(kind: Any, name: str, about: str, labels: dict[str, Any], **options: Any) -> Any:
@@ -85,13 +89,15 @@ class Metrics:
     def count_finish(self, reason: str) -> None:
         self._series[reason].inc()
 
-    def count_draft(self, tokens: int, right: int) -> None:
-        for name, count in {"drafts": 1, "draft_tokens": tokens, "accepted_tokens": right}.items():
-            self._series[f"spec_decode_num_{name}"].inc(count)
+    def count_draft(self, tokens: int, accepted: int) -> None:
+        self._series["spec_decode_num_drafts"].inc()
+        self._series["spec_decode_num_draft_tokens"].inc(tokens)
+        self._series["spec_decode_num_accepted_tokens"].inc(accepted)
 
     def count_event(self, event: Event, times: Timeline, now: float) -> None:
         series = self._series
-        prompt_tokens = len(event.request.prompts[event.choice // event.request.params.n])
+        prompt_index = event.choice // event.request.params.n
+        prompt_tokens = len(event.request.prompts[prompt_index])
         series["num_preemptions"].inc(self._scheduler.preemptions - self._preemptions)
         self._preemptions = self._scheduler.preemptions
         series["generation_tokens"].inc(len(event.token_ids))
@@ -120,3 +126,7 @@ class Metrics:
             "request_generation_tokens": times.tokens,
         }.items():
             series[name].observe(value)
+        lengths = self._lengths.setdefault(event.request, {}).setdefault(prompt_index, [])
+        lengths.append(times.tokens)
+        if len(lengths) == event.request.params.n:  # to vLLM, each prompt is a request
+            series["request_max_num_generation_tokens"].observe(max(lengths))

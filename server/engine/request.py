@@ -1,15 +1,14 @@
-"""The one internal request, and the one stream of events that answers it."""
+"""The request that every route and LLM give the engine, and the events that answer it."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
-from corelm.model.sampling.bitmask import Bitmask
 from corelm.model.sampling.scores import Scores
-from corelm.server.text.grammar import CompiledGrammar
+from corelm.server.engine.constraints import TokenRules
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,9 +18,7 @@ class EngineRequest:
     prompts: list[list[int]]
     params: SamplingParams
     cache_salt: str | None = None
-    grammar: CompiledGrammar | None = None
-    allowed: Bitmask | None = None  # from allowed_token_ids
-    bad_sequences: Sequence[Sequence[int]] = ()
+    rules: TokenRules | None = None  # None if every token is allowed
     arrival: float = field(default_factory=time.monotonic)
 
     @cached_property
@@ -35,7 +32,7 @@ class EngineRequest:
 
 @dataclass
 class Event:
-    """What one choice gained. Its last event has a `finish_reason`: stop, length or error."""
+    """One choice's new output. Its last event has a `finish_reason`: stop, length or error."""
 
     request: EngineRequest
     choice: int
@@ -51,7 +48,7 @@ class Event:
 
 
 def fold(request: EngineRequest, events: Iterable[Event]) -> list[Event]:
-    """A whole reply is its stream added up: one event for each choice, in order."""
+    """Adds up a stream of events into one event for each choice, in order."""
     totals = [Event(request, choice) for choice in range(request.choices)]
     texts: list[list[str]] = [[] for _ in totals]
     for event in events:

@@ -1,9 +1,9 @@
 """One choice of a request: its tokens, its stop rules, and the events that it gives."""
 
 from corelm.configs.errors import RequestError
-from corelm.configs.speculation import Speculation
 from corelm.model.run.batch import Chunk
 from corelm.model.run.runner import Job
+from corelm.model.sampling.bitmask import Bitmask
 from corelm.model.sampling.sampler import Sampler
 from corelm.model.sampling.scores import Scores
 from corelm.server.engine.constraints import Constraints
@@ -19,16 +19,11 @@ NOT_FINITE = "the model's logits are not finite: its weights may be damaged"
 
 class SequenceState(Schedulable):
     def __init__(
-        self,
-        request: EngineRequest,
-        choice: int,
-        seed: int,
-        validator: RequestValidator,
-        speculation: Speculation | None,
+        self, request: EngineRequest, choice: int, seed: int, validator: RequestValidator
     ) -> None:
         params, max_len, eos_token_ids = request.params, validator.max_len, validator.eos_token_ids
         prompt = request.prompts[choice // params.n]
-        # Scores of prompt tokens come only from computing them.
+        # Cached tokens have no log-probabilities, so a request for them skips the prefix cache.
         super().__init__(list(prompt), params.prompt_logprobs is None, request.cache_salt)
         self.request = request
         self.choice = choice
@@ -36,11 +31,12 @@ class SequenceState(Schedulable):
         new_tokens = max_len if params.max_tokens is None else params.max_tokens
         self.final_length = min(max_len, len(prompt) + new_tokens)
         # A finished grammar allows nothing else, so it ends the sequence even under ignore_eos.
-        self.eos_token_ids = () if params.ignore_eos and not request.grammar else eos_token_ids
+        has_grammar = request.rules and request.rules.grammar
+        self.eos_token_ids = () if params.ignore_eos and not has_grammar else eos_token_ids
         self.sampler = Sampler(params, prompt, seed, choice % params.n)
-        self.constraints = Constraints(request, validator.vocab_size, eos_token_ids)
+        self.constraints = Constraints(request.rules) if request.rules else None
         self.detokenizer = Detokenizer(validator.tokenizer.backend, prompt, params)
-        self.drafter = Drafter(speculation) if speculation else None
+        self.drafter: Drafter | None = None  # for speculative decoding
         self.timeline = Timeline(request.arrival)
         self.prompt_scores: list[Scores] = []
         self.error: RequestError | None = None
@@ -50,24 +46,31 @@ class SequenceState(Schedulable):
         return len(self.tokens) - self.prompt_length
 
     def job(self, positions: range) -> Job:
+        """The work of computing these positions. Those past the known tokens are the draft's."""
         targets: list[int] = []
         if self.request.params.prompt_logprobs is not None and not self.output_length:
             targets = self.tokens[len(self.prompt_scores) + 1 : positions.stop + 1]
         draft = self.draft[: max(0, positions.stop - len(self.tokens))]
-        allowed = []
-        try:
-            allowed = self.constraints.allowed(draft) if positions.stop >= len(self.tokens) else []
-        except RequestError as error:
-            self.error = error
+        allowed = self._allowed(draft) if positions.stop >= len(self.tokens) else []
         draft = draft[: max(0, len(allowed) - 1)]
         tokens = self.tokens[positions.start : positions.stop] + draft
         chunk = Chunk(tokens, positions.start, self.blocks, len(targets) + len(allowed), self.slots)
         return Job(chunk, self.sampler, targets, draft, allowed)
 
+    def _allowed(self, draft: list[int]) -> list[Bitmask | None]:
+        """A mask for each token that this step may sample. None allows every token."""
+        try:
+            return (
+                self.constraints.allowed(draft) if self.constraints else [None] * (1 + len(draft))
+            )
+        except RequestError as error:
+            self.error = error
+            return []
+
     def advance(self, job: Job, running: int) -> Event | None:
-        """Takes in what the runner made of `job`. There is no event in the middle of a prompt."""
+        """Takes in the results of `job`. There is no event until the prefill is complete."""
         event = Event(self.request, self.choice, cached_tokens=self.cached_tokens or 0)
-        # Logits that fail after a right guess fail again in the next step, if there is one.
+        # Logits that fail after an accepted draft token fail again in the next step, if any.
         if self.error or (job.failed and not job.token_ids):
             event.finish_reason = "error"
             event.error = self.error or RequestError(NOT_FINITE, status=500)
@@ -88,7 +91,8 @@ class SequenceState(Schedulable):
         if self.drafter:
             room = self.final_length - len(self.tokens) - 1
             self.draft = self.drafter.draft(self.tokens, running)[:room]
-        self.constraints.accept([*event.token_ids], self.draft)
+        if self.constraints:
+            self.constraints.accept([*event.token_ids], self.draft)
         return event
 
     def _append(self, token_id: int, event: Event) -> None:

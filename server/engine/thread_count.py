@@ -1,4 +1,4 @@
-"""Gives up threads while other processes hold their cores.
+"""Lowers the thread count while other processes use our cores, and raises it again afterwards.
 
 A kernel ends when its last thread does, so one thread that waits for a core stalls them all.
 Results do not depend on the number of threads.
@@ -13,11 +13,11 @@ from pathlib import Path
 import torch
 
 WINDOW_SECONDS = 0.25
-TOLERATED_WAIT = 0.25  # in cores
+TOLERATED_WAIT = 0.25  # seconds that our threads may wait for a core, in all, in each second
 
 
 class ThreadCountTuner:
-    """For the engine's thread."""
+    """Only the engine's thread may use it."""
 
     def __init__(self, most_threads: int) -> None:
         self.most_threads = self.threads = most_threads
@@ -31,17 +31,21 @@ class ThreadCountTuner:
             return
         waits, spare = _waits_for_a_core(), _spare_seconds()
         waited = sum(wait - self._waits.get(task, wait) for task, wait in waits.items())
-        missing_cores = int(waited / window + 1 - TOLERATED_WAIT)
-        free_cores = round((spare - self._spare) / window)
+        change = thread_change(waited / window, (spare - self._spare) / window)
         self._window_start, self._waits, self._spare = now, waits, spare
-        threads = max(1, min(self.most_threads, self.threads + free_cores - missing_cores))
+        threads = max(1, min(self.most_threads, self.threads + change))
         if threads != self.threads:
             self.threads = threads
             torch.set_num_threads(threads)
 
 
+def thread_change(waiting_threads: float, free_cores: float) -> int:
+    """How many threads to add. Both arguments are averages over a window."""
+    return round(free_cores) - int(waiting_threads + 1 - TOLERATED_WAIT)
+
+
 def _waits_for_a_core() -> dict[str, float]:
-    """Seconds so far, for this thread and each that is not Python's. Linux counts them."""
+    """The seconds that this thread and each OpenMP thread have spent on Linux's run queue."""
     others = {str(t.native_id) for t in threading.enumerate()} - {str(threading.get_native_id())}
     waits = {}
     for task in Path("/proc/self/task").iterdir():
@@ -52,7 +56,7 @@ def _waits_for_a_core() -> dict[str, float]:
 
 
 def _spare_seconds() -> float:
-    """What our cores have spent idle so far, or on work of low priority."""
+    """The seconds that our cores have spent idle, or on work of low priority."""
     ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
     rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
     nice_idle_iowait = (int(row[field]) for row in rows if row[0] in ours for field in (2, 4, 5))

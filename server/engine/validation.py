@@ -1,4 +1,4 @@
-"""Turns prompts and sampling settings into a request that cannot harm the engine."""
+"""Checks prompts and sampling settings against the model, and makes an engine request of them."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,7 +8,7 @@ from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
 from corelm.configs.model import ModelConfig, token_ids
 from corelm.configs.sampling import SamplingParams
-from corelm.model.sampling.bitmask import bitmask
+from corelm.server.engine.constraints import compile_rules
 from corelm.server.engine.generation_config import read_generation_config
 from corelm.server.engine.request import EngineRequest
 from corelm.server.text.grammar import Grammar, GrammarCompiler
@@ -16,7 +16,7 @@ from corelm.server.text.tokenizer import load_tokenizer
 
 
 class RequestValidator:
-    """For any thread, so that slow work stays off the engine's."""
+    """Safe to use from any thread, so that slow work stays off the engine's thread."""
 
     def __init__(self, folder: Path, settings: EngineConfig, config: ModelConfig, max_len: int):
         self.max_len, self.vocab_size = max_len, config.vocab_size
@@ -52,20 +52,11 @@ class RequestValidator:
         if (params.max_tokens or self.max_len) > self.max_new_tokens:
             least = min(params.min_tokens, self.max_new_tokens)
             params = replace(params, max_tokens=self.max_new_tokens, min_tokens=least)
-        if params.structured_outputs and not grammar:
-            grammar = Grammar.of(params.structured_outputs, "structured_outputs")
-        spellings = {
-            space + word.lstrip() for word in params.bad_words or () for space in ("", " ")
-        }
-        allowed = params.allowed_token_ids
-        return EngineRequest(
-            prompts,
-            params,
-            cache_salt,
-            self._grammars.compile(grammar) if grammar else None,
-            None if allowed is None else bitmask(allowed, self.vocab_size),
-            [ids for text in spellings if (ids := self.tokenizer.encode(text, False))],
-        )
+        rules = None
+        restrictions = params.structured_outputs, params.allowed_token_ids, params.bad_words
+        if grammar or params.min_tokens or any(restrictions):
+            rules = compile_rules(params, grammar, self.tokenizer, self._grammars)
+        return EngineRequest(prompts, params, cache_salt, rules)
 
     def _check_sizes(self, prompts: list[list[int]], params: SamplingParams, room: int) -> None:
         limit = f"this model's maximum context length is {self.max_len} tokens, reply included"

@@ -20,7 +20,7 @@ ENGINE_FAILED = "the engine has failed: see the server's log"
 
 
 class EngineWorker:
-    """Loading and all torch work happen on the one thread, so there is one OpenMP team."""
+    """Loading and all torch work happen on one thread, so that OpenMP starts only one pool."""
 
     def __init__(self, settings: EngineConfig) -> None:
         self.settings = settings
@@ -55,7 +55,7 @@ class EngineWorker:
                 self._inbox.put(partial(self.engine.abort, request))
 
     def end_all(self, reason: str, status: int) -> None:
-        """For the event loop. Open requests get an error, and later ones are refused."""
+        """Fails the open requests and refuses later ones. Call it from the event loop."""
         self._ended_because = reason
         for request, outbox in self._outboxes.items():
             outbox.put_nowait(Event(request, 0, error=RequestError(reason, status=status)))

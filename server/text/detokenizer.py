@@ -6,10 +6,11 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from corelm.configs.sampling import SamplingParams
+from corelm.server.text.stop_strings import StopStrings
 
-CONTEXT_TOKENS = 4  # of the prompt: some tokenizers drop a space at the very start
+CONTEXT_TOKENS = 4  # prompt tokens decoded first, because some tokenizers drop a leading space
 REPLACEMENT = "\ufffd"
-MOST_PENDING = 32  # tokens; a longer run without a whole character is not a cut character
+MOST_PENDING = 32  # after this many tokens without a whole character, the bytes are invalid
 
 
 class Detokenizer:
@@ -19,9 +20,13 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._params = params
         self._pending: list[int] = []  # tokens that have given no text yet
-        self._held = ""
         self._restart(list(prompt[-CONTEXT_TOKENS:]))
-        self.matched_stop: str | None = None
+        stops = params.stop_strings
+        self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
+
+    @property
+    def matched_stop(self) -> str | None:
+        return self._stops.matched if self._stops else None
 
     def add(self, token_id: int, may_stop: bool = True) -> str:
         self._pending.append(token_id)
@@ -36,11 +41,12 @@ class Detokenizer:
         if text is None:
             return ""
         self._pending = []
-        return self._release(self._held + text) if may_stop else text
+        return self._stops.release(text) if self._stops and may_stop else text
 
     def flush(self) -> str:
         """All that is held back, for when the sequence ends."""
-        return "" if self.matched_stop else self._held + self._decode(self._pending)
+        held = self._stops.held if self._stops else ""
+        return "" if self.matched_stop else held + self._decode(self._pending)
 
     def _restart(self, context: list[int]) -> None:
         if self._decode(context).endswith(REPLACEMENT):
@@ -49,15 +55,3 @@ class Detokenizer:
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, self._params.skip_special_tokens))
-
-    def _release(self, text: str) -> str:
-        stops = self._params.stop_strings
-        # The first to be completed wins, so the result does not depend on where tokens end.
-        matches = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
-        if matches:
-            end, start, self.matched_stop = min(matches)
-            return text[: end if self._params.include_stop_str_in_output else start]
-        open_starts = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in stops))
-        cut = next(open_starts, len(text)) if stops else len(text)
-        self._held = text[cut:]
-        return text[:cut]

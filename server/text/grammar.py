@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from tokenizers import Tokenizer
 
 from corelm.configs.errors import RequestError, first_line
-from corelm.configs.sampling import StructuredOutputsParams
+from corelm.configs.structured_outputs import StructuredOutputsParams
 from corelm.model.sampling.bitmask import Bitmask, words
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -34,7 +35,7 @@ class Grammar:
     """A Lark grammar under construction. Each method adds a part and returns how to refer to it."""
 
     def __init__(self, param: str) -> None:
-        self.param = param  # the field to blame
+        self.param = param  # the request field that errors name
         self.start = ""
         self.rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
@@ -85,26 +86,26 @@ class Grammar:
 
 
 class CompiledGrammar(NamedTuple):
-    matcher: LLMatcher  # at its start; each sequence takes a copy
+    matcher: LLMatcher  # in its initial state; each sequence takes a copy
     first_mask: Bitmask
 
 
+@dataclass
 class GrammarCompiler:
-    """For any thread. Its index of the vocabulary is large, so it is built on first use."""
+    """Safe to use from any thread. Its index of the vocabulary is large, and built on first use."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Collection[int]):
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._eos_token_ids = sorted(eos_token_ids)
-        self._index: LLTokenizer | None = None
-        self._lock = threading.Lock()
+    tokenizer: Tokenizer
+    vocab_size: int
+    eos_token_ids: Collection[int]
+    _index: LLTokenizer | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def compile(self, grammar: Grammar) -> CompiledGrammar:
         text = grammar.serialize()
         try:
             with self._lock:
                 self._index = self._index or LLTokenizer(
-                    self._tokenizer.to_str(), self._vocab_size, self._eos_token_ids
+                    self.tokenizer.to_str(), self.vocab_size, sorted(self.eos_token_ids)
                 )
         except ValueError as error:
             raise RequestError(
@@ -112,7 +113,7 @@ class GrammarCompiler:
             ) from error
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._index, text, log_level=0, limits=limits)
-        return CompiledGrammar(matcher, next_mask(matcher, self._vocab_size, grammar.param))
+        return CompiledGrammar(matcher, next_mask(matcher, self.vocab_size, grammar.param))
 
 
 def next_mask(matcher: LLMatcher, vocab_size: int, param: str | None = None) -> Bitmask:

@@ -39,7 +39,7 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str:
-        """Of several, the one that is used with tools. Empty if there is none."""
+        """The chat template, or the one for tools if there are several. Empty if there is none."""
         return (
             str(self.pretrained.get_chat_template(tools=[]))
             if self.pretrained.chat_template
@@ -53,7 +53,7 @@ class Tokenizer:
             raise RequestError(
                 "the text holds half a surrogate pair: send valid Unicode"
             ) from error
-        # Of the library's calls, only those for batches let go of the GIL.
+        # The library releases the GIL only in its calls for batches.
         with LONG_TEXT_TURN if len(text) > LONG_TEXT else nullcontext():
             [encoding] = self.backend.encode_batch_fast(
                 [text], add_special_tokens=add_special_tokens
@@ -61,7 +61,10 @@ class Tokenizer:
         return list(encoding.ids)
 
     def affordable_end(self, text: str, tokens: int) -> str:
-        """All of a text that may fit in `tokens`. Of a longer one, an end that still does not."""
+        """The whole text if it may fit in `tokens`, else an end of it that is still too long.
+
+        This bounds the memory that encoding a huge text would take.
+        """
         text = text[-max(tokens * MOST_CHARACTERS_PER_TOKEN, 4 * LONG_TEXT) :]
         start, count = len(text), 0
         while start > 0 and len(text) > LONG_TEXT and count < tokens * 1.1:  # cuts add a few

@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from corelm.configs.errors import RequestError, StartError
-from corelm.configs.sampling import SamplingParams, StructuredOutputsParams
+from corelm.configs.sampling import SamplingParams
+from corelm.configs.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from corelm.server.engine.llm import LLM
@@ -16,7 +17,7 @@ __all__ = ["LLM", "RequestError", "SamplingParams", "StartError", "StructuredOut
 
 
 def __getattr__(name: str) -> object:
-    # LLM brings in torch, which the command line must be able to put off.
+    # LLM imports torch, which is slow, so it is loaded only when it is used.
     if name == "LLM":
         return import_module("corelm.server.engine.llm").LLM
     raise AttributeError(f"module 'corelm' has no attribute {name!r}")

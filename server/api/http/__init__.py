@@ -1,1 +1,1 @@
-"""What every route shares: the socket, the API key, the limits and the errors."""
+"""What every API's routes share: the engine, replies, the API key, limits and errors."""

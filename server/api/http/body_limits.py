@@ -10,7 +10,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
 MAX_CONTAINERS = 100_000
-# Memory, as raw and parsed: for each byte of the body, each value, each object or array.
+# The memory that a body takes, raw and parsed, for each byte, value, and object or array.
 BYTE_COST, VALUE_COST, CONTAINER_COST = 3, 48, 400
 NOT_MARKS = bytes(set(range(256)) - set(b'"[]{},'))
 
@@ -23,7 +23,7 @@ async def read_body(request: Request, ticket: Ticket) -> bytes:
         ticket.charge(BYTE_COST * len(part))
         received += part
     body = bytes(received)
-    if b"\0" in body:  # the parser would take UTF-16 too, whose marks the count would miss
+    if b"\0" in body:  # the JSON parser accepts UTF-16 too, which `measure` cannot read
         raise RequestError("the body holds a zero byte: send JSON in UTF-8")
     values, containers, depth = measure(body)
     for what, count, most in (
@@ -38,7 +38,7 @@ async def read_body(request: Request, ticket: Ticket) -> bytes:
 
 
 def measure(json_text: bytes) -> tuple[int, int, int]:
-    """About how many values there are; how many are objects or arrays; how deep those nest."""
+    """Counts the values (roughly), the objects and arrays, and the depth, from the punctuation."""
     unescaped = json_text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, NOT_MARKS), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings

@@ -1,17 +1,17 @@
 """Every failure, in OpenAI's error shape."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from corelm.configs.errors import RequestError
+from corelm.server.api.http.json_response import json_response
 
 ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 UNION_BRANCHES = ("str", "int", "NamedTool")  # pydantic puts these in the path of a field
@@ -29,36 +29,36 @@ def error_body(error: RequestError) -> dict[str, Any]:
     }
 
 
-def json_response(body: Any, status: int = 200) -> Response:
-    """In ASCII, so that no text, however broken, can fail to encode."""
-    return Response(json.dumps(body, separators=(",", ":")), status, media_type="application/json")
-
-
 def error_response(error: RequestError) -> Response:
     response = json_response(error_body(error), error.status)
     response.headers.update(ERROR_HEADERS.get(error.status, {}))
     return response
 
 
-def handle_errors(app: FastAPI) -> None:
-    @app.exception_handler(RequestError)
-    async def refused(_: Request, error: RequestError) -> Response:
-        return error_response(error)
+async def _refused(_: Request, error: RequestError) -> Response:
+    return error_response(error)
 
-    @app.exception_handler(RequestValidationError)
-    async def malformed(_: Request, error: RequestValidationError) -> Response:
-        return error_response(_explain([{**p, "loc": p["loc"][1:]} for p in error.errors()]))
 
-    @app.exception_handler(HTTPException)
-    async def unrouted(_: Request, error: HTTPException) -> Response:
-        response = error_response(RequestError(error.detail, status=error.status_code))
-        response.headers.update(error.headers or {})
-        return response
+async def _malformed(_: Request, error: RequestValidationError) -> Response:
+    return error_response(_explain([{**p, "loc": p["loc"][1:]} for p in error.errors()]))
+
+
+async def _unrouted(_: Request, error: HTTPException) -> Response:
+    response = error_response(RequestError(error.detail, status=error.status_code))
+    response.headers.update(error.headers or {})
+    return response
+
+
+ERROR_HANDLERS: dict[Any, Any] = {
+    RequestError: _refused,
+    RequestValidationError: _malformed,
+    HTTPException: _unrouted,
+}
 
 
 @contextmanager
 def fields_renamed(names: dict[str, str]) -> Iterator[None]:
-    """For a route whose fields have other names further in: errors use those that were sent."""
+    """Makes errors name the fields that the client sent. `names` maps our names to theirs."""
     try:
         yield
     except (RequestError, ValidationError) as caught:
@@ -70,7 +70,7 @@ def fields_renamed(names: dict[str, str]) -> Iterator[None]:
 
 
 def _explain(problems: Sequence[Any]) -> RequestError:
-    # Each branch of a union complains; the one that got deepest is the one that the user meant.
+    # Each branch of a union reports an error. The deepest is the branch that the user meant.
     problem = max(problems, key=lambda problem: len(problem["loc"]))
     if problem["type"] == "json_invalid":
         return RequestError(f"the body is not valid JSON: {problem['ctx']['error']}")

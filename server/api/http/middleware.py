@@ -1,6 +1,5 @@
-"""What every request meets first: its id, the API key, and the limits on queue and body."""
+"""Runs before every route: gives the request an id, and checks the API key and the limits."""
 
-import hmac
 import uuid
 from contextlib import ExitStack, suppress
 
@@ -9,18 +8,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corelm.configs.api import ApiConfig
 from corelm.configs.errors import RequestError
+from corelm.server.api.http.auth import check_api_key
 from corelm.server.api.http.body_limits import read_body
 from corelm.server.api.http.errors import error_response
 from corelm.server.api.http.queue_limits import QueueLimits
-
-OPEN_PATHS = ("/", "/health", "/metrics")  # all others need the key
 
 
 class RequestMiddleware:
     def __init__(self, app: ASGIApp, settings: ApiConfig, queue_limits: QueueLimits) -> None:
         self.app = app
         self.queue_limits = queue_limits
-        self.keys = [key.encode() for key in settings.api_key]
+        self.api_keys = settings.api_key
         self.returns_id = settings.enable_request_id_headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,7 +40,8 @@ class RequestMiddleware:
 
         with ExitStack() as held, suppress(ClientDisconnect):
             try:
-                self._check_key(request)
+                if self.api_keys:
+                    check_api_key(request, self.api_keys)
                 if request.method == "POST":
                     state.ticket = held.enter_context(self.queue_limits.ticket())
                     body = await read_body(request, state.ticket)
@@ -51,11 +50,3 @@ class RequestMiddleware:
                 return await error_response(error)(scope, receive, labelled)
             await self.app(scope, replayed, labelled)
         return None
-
-    def _check_key(self, request: Request) -> None:
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", "")) or "/"
-        if not self.keys or (path in OPEN_PATHS and request.method != "POST"):
-            return
-        scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if scheme.lower() != b"bearer" or not any(hmac.compare_digest(key, k) for k in self.keys):
-            raise RequestError("send Authorization: Bearer YOUR_API_KEY", status=401)

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from corelm.configs.errors import RequestError
 from corelm.configs.machine import MIB
 
-LEAST_BYTES = 64 * MIB  # part of the engine's scratch
+LEAST_BYTES = 64 * MIB  # the memory plan counts this as scratch
 MOST_BYTES = 4096 * MIB
-ARRIVALS_SHARE = 0.75  # the rest is kept for replies that are under way
+ARRIVALS_SHARE = 0.75  # of the memory, for new requests; the rest is for replies that are under way
 
 
 class QueueLimits:
-    """Only the event loop touches it."""
+    """Only the event loop may use it."""
 
     def __init__(self, most_requests: int, spare_bytes: int) -> None:
         self.most_requests = most_requests
@@ -39,7 +39,7 @@ class QueueLimits:
 
 
 class Ticket:
-    """One open request's share."""
+    """One open request's place in the queue, and the memory that it holds."""
 
     def __init__(self, queue_limits: QueueLimits) -> None:
         self.queue_limits = queue_limits

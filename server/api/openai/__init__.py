@@ -1,1 +1,1 @@
-"""OpenAI's routes, each a thin translation to and from the engine's one request."""
+"""OpenAI's routes, each a thin translation to an engine request and from its events."""

@@ -5,25 +5,58 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fastapi import APIRouter, Response
+from pydantic import Field
 
-from corelm.model.sampling.scores import Score
+from corelm.configs.errors import RequestError
 from corelm.server.api.http.errors import fields_renamed
-from corelm.server.api.openai.chat_input import ChatBody, NamedTool
-from corelm.server.api.openai.choices import ChoicesReply, logprob
-from corelm.server.api.openai.fields import Json
-from corelm.server.api.service import Service, ServiceArg
+from corelm.server.api.http.service import Service, ServiceArg
+from corelm.server.api.openai.choices import ChoicesReply
+from corelm.server.api.openai.fields import GenerationBody
+from corelm.server.chat.conversation import NamedTool, TurnRequest
 from corelm.server.chat.parsers.base import OutputParser
 from corelm.server.chat.turn import Turn, plan_turn
-from corelm.server.engine.request import Event
+from corelm.server.engine.request import EngineRequest, Event
+from corelm.server.schema import Json
 
 router = APIRouter()
+
+
+class ChatBody(GenerationBody, TurnRequest):
+    not_implemented = (
+        GenerationBody.not_implemented
+        | TurnRequest.not_implemented
+        | dict.fromkeys(["audio", "functions", "moderation", "prediction", "web_search_options"])
+        | {"function_call": "none", "modalities": ["text"], "verbosity": "medium"}
+    )
+
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0)
+    echo: bool = False
+    include_reasoning: bool = True
+
+    def prepare(self, service: Service) -> tuple[EngineRequest, Turn]:
+        service.check_model(self.model)
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs: true", "top_logprobs")
+        turn = plan_turn(service.chat_template, self, self.grammar())
+        request = self.engine_request(
+            service,
+            [self.encode(service, turn.prompt, self.add_special_tokens)],
+            turn.grammar,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            stop=() if self.must_call else self.stop,  # it could only cut the call short
+        )
+        return request, turn
 
 
 @router.post("/v1/chat/completions")
 def create_chat_completion(body: ChatBody, service: ServiceArg) -> Response:
     limit = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
     with fields_renamed({"max_tokens": limit, "logprobs": "top_logprobs", "prompt": "messages"}):
-        return ChatReply(service, body, plan_turn(service, body))
+        return ChatReply(service, body)
 
 
 class ChatReply(ChoicesReply):
@@ -32,8 +65,9 @@ class ChatReply(ChoicesReply):
     chunk_object = "chat.completion.chunk"
     asked: ChatBody
 
-    def __init__(self, service: Service, body: ChatBody, turn: Turn) -> None:
-        super().__init__(service, body, turn.request)
+    def __init__(self, service: Service, body: ChatBody) -> None:
+        request, turn = body.prepare(service)
+        super().__init__(service, body, request)
         self.role, last = service.settings.response_role, body.messages[-1]
         self.echoed = last.text() if body.echo and last.role == self.role else ""
         self.parsers: defaultdict[int, OutputParser] = defaultdict(turn.parser)
@@ -86,11 +120,8 @@ class ChatReply(ChoicesReply):
         return delta | ({"tool_calls": [*calls.values()]} if calls else {})
 
     def _choice(self, event: Event) -> Json:
-        entries = [
-            self._entry(scores.chosen) | {"top_logprobs": [*map(self._entry, scores.top)]}
-            for scores in event.scores
-        ]
-        choice = self.common_fields(event) | {"logprobs": {"content": entries} if entries else None}
+        logprobs = self.logprobs.for_chat(event.scores) if event.scores else None
+        choice = self.common_fields(event) | {"logprobs": logprobs}
         parser = self.parsers[event.choice]
         ended_on_calls = (
             event.finish_reason == "stop" and parser.calls_made and not parser.is_in_call
@@ -98,11 +129,3 @@ class ChatReply(ChoicesReply):
         if ended_on_calls and not isinstance(self.asked.tool_choice, NamedTool):
             choice["finish_reason"] = "tool_calls"
         return choice
-
-    def _entry(self, score: Score) -> Json:
-        raw = self.service.tokenizer.token_text(score.token_id).encode()
-        return {
-            "token": self.token_text(score.token_id),
-            "logprob": logprob(score),
-            "bytes": [*raw],
-        }

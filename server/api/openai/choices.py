@@ -4,18 +4,13 @@ from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from corelm.configs.errors import RequestError
-from corelm.model.sampling.scores import Score
 from corelm.server.api.http.errors import error_body
-from corelm.server.api.openai.fields import GenerationBody, Json, StreamOptions
-from corelm.server.api.reply import Reply
-from corelm.server.api.service import Service
+from corelm.server.api.http.reply import Reply
+from corelm.server.api.http.service import Service
+from corelm.server.api.openai.fields import GenerationBody, StreamOptions
+from corelm.server.api.openai.logprobs import LogprobFormatter
 from corelm.server.engine.request import EngineRequest, Event, fold
-
-LOGPROB_FLOOR = -9999.0
-
-
-def logprob(score: Score) -> float:
-    return max(score.logprob, LOGPROB_FLOOR)
+from corelm.server.schema import Json
 
 
 class ChoicesReply(Reply):
@@ -30,7 +25,10 @@ class ChoicesReply(Reply):
         self.options = body.stream_options or StreamOptions()
         if service.settings.enable_force_include_usage:
             self.options = StreamOptions(include_usage=True, continuous_usage_stats=True)
-        self.begun: set[int] = set()
+        self.begun: set[int] = set()  # the choices whose first chunk has been sent
+        as_ids = body.return_tokens_as_token_ids
+        as_ids = service.settings.return_tokens_as_token_ids if as_ids is None else as_ids
+        self.logprobs = LogprobFormatter(service.tokenizer, as_ids)
 
     def whole_choice(self, total: Event) -> Json:
         raise NotImplementedError
@@ -39,16 +37,12 @@ class ChoicesReply(Reply):
         raise NotImplementedError
 
     def prompt_fields(self, first: Event) -> Json:
-        """What was asked for about a choice's prompt."""
+        """The fields that describe a choice's prompt, if the request asks for them."""
         fields: Json = {}
         if self.asked.return_token_ids:
             fields["prompt_token_ids"] = self.request.prompts[first.choice // self.request.params.n]
         if (wanted := self.asked.prompt_logprobs) is not None:
-            rows = ([scores.chosen, *scores.top[:wanted]] for scores in first.prompt_scores)
-            fields["prompt_logprobs"] = [
-                None,
-                *({s.token_id: self._ranked(s) for s in row} for row in rows),
-            ]
+            fields["prompt_logprobs"] = self.logprobs.for_prompt(first.prompt_scores, wanted)
         return fields
 
     def common_fields(self, event: Event) -> Json:
@@ -57,12 +51,6 @@ class ChoicesReply(Reply):
             "finish_reason": event.finish_reason,
             "stop_reason": event.stop_reason,
         } | ({"token_ids": event.token_ids} if self.asked.return_token_ids else {})
-
-    def token_text(self, token_id: int) -> str:
-        as_ids = self.asked.return_tokens_as_token_ids
-        if self.service.settings.return_tokens_as_token_ids if as_ids is None else as_ids:
-            return f"token_id:{token_id}"
-        return self.service.tokenizer.token_text(token_id)
 
     def whole(self, events: list[Event]) -> Json:
         choices = [self.whole_choice(total) for total in fold(self.request, events)]
@@ -96,7 +84,3 @@ class ChoicesReply(Reply):
                 "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
             }
         return frame
-
-    def _ranked(self, score: Score) -> Json:
-        text = self.service.tokenizer.token_text(score.token_id)
-        return {"logprob": logprob(score), "rank": score.rank, "decoded_token": text}

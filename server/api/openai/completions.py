@@ -1,7 +1,6 @@
 """POST /v1/completions."""
 
 from collections.abc import Iterable
-from itertools import accumulate
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
@@ -10,11 +9,11 @@ from pydantic import Field
 from corelm.configs.errors import RequestError
 from corelm.model.sampling.scores import Scores
 from corelm.server.api.http.body_limits import MAX_VALUES
-from corelm.server.api.openai.choices import ChoicesReply, logprob
-from corelm.server.api.openai.fields import GenerationBody, Json, TokenIds
-from corelm.server.api.service import MAX_CHOICES, Service, ServiceArg
-from corelm.server.engine.request import EngineRequest, Event
-from corelm.server.text.grammar import Grammar
+from corelm.server.api.http.service import MAX_CHOICES, ServiceArg
+from corelm.server.api.openai.choices import ChoicesReply
+from corelm.server.api.openai.fields import GenerationBody
+from corelm.server.engine.request import Event
+from corelm.server.schema import Json, TokenIds
 
 router = APIRouter()
 
@@ -51,15 +50,14 @@ def create_completion(body: CompletionBody, service: ServiceArg) -> Response:
     prompts, tokens = [], 0
     for prompt in body.prompts:
         is_text = isinstance(prompt, str)
-        prompts.append(service.encode(body, prompt, body.add_special_tokens) if is_text else prompt)
+        prompts.append(body.encode(service, prompt, body.add_special_tokens) if is_text else prompt)
         if (tokens := tokens + len(prompts[-1])) > MAX_VALUES:
             raise RequestError(f"prompts have at most {MAX_VALUES} tokens in all: split", "prompt")
-    rule = body.structured_rule()
     depths = [body.prompt_logprobs, body.logprobs if body.echo else None]
-    request = service.request(
-        body,
+    request = body.engine_request(
+        service,
         prompts,
-        Grammar.of(rule, body.structured_param()) if rule else None,
+        body.grammar(),
         max_tokens=body.max_tokens,
         logprobs=body.logprobs,
         prompt_logprobs=max((depth for depth in depths if depth is not None), default=None),
@@ -72,16 +70,10 @@ class CompletionReply(ChoicesReply):
     whole_object = chunk_object = "text_completion"
     asked: CompletionBody
 
-    def __init__(self, service: Service, body: CompletionBody, request: EngineRequest) -> None:
-        super().__init__(service, body, request)
-        self.offsets = [0] * request.choices
-
     def chunk_choices(self, event: Event) -> Iterable[Json]:
         choice = self.whole_choice(event)
-        is_news = choice["text"] or choice["logprobs"] or event.finish_reason
-        return (
-            [choice] if is_news or event.choice not in self.begun or "token_ids" in choice else []
-        )
+        has_news = choice["text"] or choice["logprobs"] or "token_ids" in choice
+        return [choice] if has_news or event.finish_reason or event.choice not in self.begun else []
 
     def whole_choice(self, total: Event) -> Json:
         text, token_ids, is_first = total.text, total.token_ids, total.choice not in self.begun
@@ -92,25 +84,8 @@ class CompletionReply(ChoicesReply):
             is_as_typed = isinstance(typed, str) and not self.asked.truncate_prompt_tokens
             text = (typed if is_as_typed else self.service.tokenizer.decode(prompt)) + text
             token_ids, scores = prompt + token_ids, [None, *total.prompt_scores, *scores]
-        logprobs = (
-            None if self.asked.logprobs is None else self._logprobs(total.choice, token_ids, scores)
-        )
+        logprobs = None
+        if (wanted := self.asked.logprobs) is not None:
+            logprobs = self.logprobs.for_completion(total.choice, token_ids, scores, wanted)
         about_prompt = self.prompt_fields(total) if is_first else {}
         return self.common_fields(total) | {"text": text, "logprobs": logprobs} | about_prompt
-
-    def _logprobs(self, choice: int, token_ids: list[int], scores: list[Scores | None]) -> Json:
-        tokens = [*map(self.token_text, token_ids)]
-        *offsets, self.offsets[choice] = accumulate(map(len, tokens), initial=self.offsets[choice])
-        return {
-            "tokens": tokens,
-            "token_logprobs": [s and logprob(s.chosen) for s in scores],
-            "top_logprobs": [s and self._by_text(s) for s in scores],
-            "text_offset": offsets,
-        }
-
-    def _by_text(self, scores: Scores) -> dict[str, float]:
-        """Where two tokens read the same, the more likely one stands."""
-        best: dict[str, float] = {}
-        for score in (*scores.top[: self.asked.logprobs], scores.chosen):
-            best.setdefault(self.token_text(score.token_id), logprob(score))
-        return best

@@ -1,60 +1,24 @@
-"""The request fields that completions and chat share. A null means the default."""
+"""The request fields that completions and chat share."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from dataclasses import fields
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, StrictInt, model_validator
+from pydantic import Field, model_validator
 
-from corelm.configs.errors import RequestError
-from corelm.configs.sampling import StructuredOutputsParams
-
-Json = dict[str, Any]
-TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
-
-
-class Body(BaseModel):
-    """Unknown fields are ignored, as in vLLM. Known ones that we lack are refused."""
-
-    # Each with the value at which it would change nothing, which passes; so do null and empty.
-    not_implemented: ClassVar[dict[str, Any]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        for name, neutral in cls.not_implemented.items():
-            if data.get(name) not in (None, neutral, "", [], {}):
-                raise ValueError(f"{name} is not implemented: leave it out")
-        return {name: value for name, value in data.items() if value is not None}
+from corelm.configs.sampling import SamplingParams
+from corelm.server.api.http.service import Service
+from corelm.server.api.openai.structured import ResponseFormat, StructuredOutputs, answer_grammar
+from corelm.server.engine.request import EngineRequest
+from corelm.server.schema import Schema, TokenIds
+from corelm.server.text.grammar import Grammar
 
 
-class StreamOptions(Body):
+class StreamOptions(Schema):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Body):
-    definition: Json | None = Field(None, alias="schema")
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-
-class StructuredOutputs(Body):
-    not_implemented = dict.fromkeys(["structural_tag", "whitespace_pattern"]) | {
-        "disable_additional_properties": False
-    }
-
-    json_schema: str | Json | None = Field(None, alias="json")
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
-    grammar: str | None = None
-
-
-class GenerationBody(Body):
+class GenerationBody(Schema):
     not_implemented = (
         dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex"])
         | dict.fromkeys(["kv_transfer_params", "logits_processors", "vllm_xargs"])
@@ -101,19 +65,22 @@ class GenerationBody(Body):
             raise ValueError("prompt_logprobs above 0 needs stream: false")
         return self
 
-    def structured_param(self) -> str:
-        return "structured_outputs" if self.structured_outputs else "response_format"
+    def grammar(self) -> Grammar | None:
+        """The grammar of the answer, if the request asks for structured output."""
+        if self.structured_outputs or self.response_format.type != "text":
+            return answer_grammar(self.response_format, self.structured_outputs)
+        return None
 
-    def structured_rule(self) -> StructuredOutputsParams | None:
-        wanted = self.response_format
-        if self.structured_outputs:
-            if wanted.type != "text":
-                raise RequestError("send response_format or structured_outputs, not both")
-            return StructuredOutputsParams(**self.structured_outputs.model_dump(by_alias=True))
-        if wanted.type != "json_schema":
-            return StructuredOutputsParams(json_object=True) if wanted.type != "text" else None
-        if not wanted.json_schema or wanted.json_schema.definition is None:
-            raise RequestError(
-                "response_format of type json_schema needs a schema", "response_format"
-            )
-        return StructuredOutputsParams(json=wanted.json_schema.definition)
+    def encode(self, service: Service, text: str, add_special_tokens: bool) -> list[int]:
+        return service.encode(text, add_special_tokens, bool(self.truncate_prompt_tokens))
+
+    def engine_request(
+        self, service: Service, prompts: list[list[int]], grammar: Grammar | None, **chosen: Any
+    ) -> EngineRequest:
+        """`chosen` holds the fields of SamplingParams that the route works out itself."""
+        given = {name: getattr(self, name) for name in SAMPLING_FIELDS} | chosen
+        return service.request(prompts, given, grammar, self.cache_salt)
+
+
+SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*GenerationBody.model_fields}
+SAMPLING_FIELDS.remove("structured_outputs")  # the grammar holds it

@@ -9,14 +9,13 @@ from fastapi import APIRouter, Response
 
 from corelm.configs.errors import RequestError
 from corelm.server.api.http.errors import fields_renamed
-from corelm.server.api.openai.chat_input import ChatBody
-from corelm.server.api.openai.fields import Json
+from corelm.server.api.http.reply import Reply
+from corelm.server.api.http.service import Service, ServiceArg
+from corelm.server.api.openai.chat import ChatBody
 from corelm.server.api.openai.responses_input import OWN_NAMES, ResponsesBody
-from corelm.server.api.reply import Reply
-from corelm.server.api.service import Service, ServiceArg
 from corelm.server.chat.parsers.base import Piece
-from corelm.server.chat.turn import plan_turn
 from corelm.server.engine.request import Event
+from corelm.server.schema import Json
 
 router = APIRouter()
 
@@ -36,13 +35,13 @@ def create_response(body: ResponsesBody, service: ServiceArg) -> Response:
 
 
 class ResponseReply(Reply):
-    """A frame is encoded before the next is made, so frames may share the items that grow."""
+    """Each frame is encoded before the next is made, so frames may share items that still grow."""
 
     names_events = True
 
     def __init__(self, service: Service, body: ResponsesBody, chat: ChatBody) -> None:
-        turn = plan_turn(service, chat)
-        super().__init__(service, turn.request, chat.stream)
+        request, turn = chat.prepare(service)
+        super().__init__(service, request, chat.stream)
         self.asked, self.chat = body, chat
         self.request_id = chat.request_id or ""
         self.parser = turn.parser()

@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from corelm.server.api.openai.chat_input import ChatBody
-from corelm.server.api.openai.fields import Body, GenerationBody, Json
+from corelm.server.api.openai.chat import ChatBody
+from corelm.server.api.openai.fields import GenerationBody
 from corelm.server.chat.messages import MAX_MESSAGES, Part
+from corelm.server.schema import Json, Schema
 
 # Sampling fields that vLLM takes here too, with chat's meaning.
 SHARED_FIELDS = GenerationBody.model_fields.keys() - {"stream_options"}
@@ -23,7 +24,7 @@ OWN_NAMES = {
 }
 
 
-class Item(Body):
+class Item(Schema):
     type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
     role: str = "user"
     content: str | list[Part] | None = None
@@ -34,16 +35,16 @@ class Item(Body):
     output: str | list[Part] = ""
 
 
-class Text(Body):
+class Text(Schema):
     not_implemented = {"verbosity": "medium"}
     format: Json = Field(default_factory=lambda: {"type": "text"})
 
 
-class Reasoning(Body):
+class Reasoning(Schema):
     effort: str | None = None
 
 
-class ResponsesBody(Body, extra="allow"):
+class ResponsesBody(Schema, extra="allow"):
     # Most of these need storage.
     not_implemented = (
         GenerationBody.not_implemented

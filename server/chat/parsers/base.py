@@ -1,20 +1,20 @@
 """Splits a model's output into reasoning, content and tool calls, as it arrives.
 
-It takes one character at a time, so where the output was cut cannot change the result.
+It takes one character at a time, so the result does not depend on how the output is chunked.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from corelm.server.api.openai.fields import Json
+from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
 class Thinking(Enum):
-    """Where a prompt leaves the model."""
+    """Whether the reply starts in reasoning."""
 
     OFF = "off"
     MAY_START = "may start"
@@ -30,8 +30,8 @@ class Piece:
 class OutputParser:
     """Newlines next to a mark belong to the mark. Each form of tool calls is a subclass."""
 
-    open = close = ""  # the marks round a call
-    lists_arguments = False  # so its template cannot write arguments that are no object
+    open = close = ""  # the marks before and after a call
+    lists_arguments = False  # True if its template loops over the arguments, and so needs an object
 
     def __init__(self, thinking: Thinking, functions: Sequence[Json] = (), one_call: bool = False):
         self.calls_made = 0
@@ -45,6 +45,11 @@ class OutputParser:
             Thinking.MAY_START: self._undecided,
             Thinking.STARTED: self._after_mark(self._reasoning),
         }[thinking]
+
+    @classmethod
+    def recognizes(cls, template: str) -> bool:
+        """Whether a chat template writes tool calls in this form."""
+        raise NotImplementedError
 
     @classmethod
     def call_rule(cls, grammar: Grammar, function: Json) -> str:
@@ -68,7 +73,7 @@ class OutputParser:
             self._state()
 
     def _move_to(self, state: Callable[[], None]) -> None:
-        """Has the new state read what is held."""
+        """Changes state, and gives the held text to the new state."""
         held, self._held, self._state = self._held, "", state
         self._take(held)
 

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from corelm.server.api.openai.fields import Json
 from corelm.server.chat.parsers.base import OutputParser
+from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar, literal
 
 # The start of a call, as far as the brace that opens its arguments.
@@ -18,6 +18,10 @@ class HermesCalls(OutputParser):
     open, close = "<tool_call>", "</tool_call>"
     arguments_key = "arguments"
     _depth, _in_string, _escaped = 0, False, False
+
+    @classmethod
+    def recognizes(cls, template: str) -> bool:
+        return cls.open in template and "<function=" not in template
 
     @classmethod
     def call_rule(cls, grammar: Grammar, function: Json) -> str:
@@ -50,7 +54,7 @@ class HermesCalls(OutputParser):
             self._state, self.is_in_call = self._call_tail, False
 
     def _whole_call(self) -> None:
-        """A call in another order or form. What is no call at all goes back to being content."""
+        """Parses a call whose keys are in another order or form. Anything else becomes content."""
         try:
             call: Any = json.loads(self._held.removesuffix(self.close))
             arguments = call.get("arguments", call.get("parameters", {} if self.open else None))
@@ -67,10 +71,14 @@ class HermesCalls(OutputParser):
 
 
 class LlamaCalls(HermesCalls):
-    """Without marks: a call is the whole reply."""
+    """Llama 3 has no marks: a call is the whole reply."""
 
     open = close = ""
     arguments_key = "parameters"
+
+    @classmethod
+    def recognizes(cls, template: str) -> bool:
+        return '"parameters": ' in template and HermesCalls.open not in template
 
     def _content_start(self) -> None:
         self._move_to(self._call_head if self._held == "{" else self._content)

@@ -3,7 +3,6 @@
 import re
 
 from corelm.configs.errors import RequestError
-from corelm.server.api.openai.fields import Json
 from corelm.server.chat.parsers.base import OutputParser
 from corelm.server.chat.parsers.xml_values import (
     VALUE_ENDS,
@@ -12,6 +11,7 @@ from corelm.server.chat.parsers.xml_values import (
     options_of,
     value_rule,
 )
+from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar, literal
 
 FUNCTION = re.compile(r"\s*<function=([^>]+)>")
@@ -23,6 +23,10 @@ ROOT_KEYS = {"type", "properties", "required", "additionalProperties"}
 class XmlCalls(OutputParser):
     open, close = "<tool_call>", "</tool_call>"
     lists_arguments = True
+
+    @classmethod
+    def recognizes(cls, template: str) -> bool:
+        return cls.open in template and "<function=" in template
 
     @classmethod
     def call_rule(cls, grammar: Grammar, function: Json) -> str:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from corelm.server.api.openai.fields import Json
+from corelm.server.schema import Json
 from corelm.server.text.grammar import ANY_TEXT, Grammar, literal
 
 VALUE_ENDS = "</parameter>", "</function>\n</tool_call>"  # a model may forget the first
@@ -40,7 +40,7 @@ def options_of(schema: Any, root: Json) -> list[Json]:
 
 
 def is_text(option: Json) -> bool:
-    """Whether it is any string, of some lengths."""
+    """Whether it allows any string, with at most a limit on the length."""
     lengths = {key: option[key] for key in ("minLength", "maxLength") if key in option}
     are_counts = all(type(length) is int and length >= 0 for length in lengths.values())
     return are_counts and option == {"type": "string"} | lengths

@@ -1,1 +1,1 @@
-"""Who computes which tokens in a step, and in which cache blocks. It sees only integers."""
+"""Which tokens each step computes, and in which blocks of the KV cache."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from corelm.configs.engine import BLOCK_SIZE
 
-# A full block is known by the serial number of the prefix before it, and its own tokens.
-# Keys are compared whole, so no collision can hand one prompt another's cache.
+# A full block's key is its tokens and the serial number of the prefix that comes before it.
+# Keys are compared whole, so a hash collision cannot give one prompt another's KV cache.
 # A cache salt stands in for the empty prefix.
 Prefix = int | str
 Key = tuple[Prefix, tuple[int, ...]]
@@ -36,7 +36,7 @@ class BlockPool:
         return block in self._users
 
     def allocate(self, count: int) -> list[int]:
-        """Free blocks, each with one user. Rising, because attention reads runs fastest."""
+        """Takes free blocks. They are sorted, because attention reads adjacent blocks fastest."""
         return sorted(self._take() for _ in range(count))
 
     def _take(self) -> int:
@@ -56,7 +56,7 @@ class BlockPool:
         self._users[block] = self._users.get(block, 0) + 1
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last first, so that a prefix outlives its continuations.
+        # In reverse, so that a prefix is evicted after the blocks that continue it.
         for block in reversed(blocks):
             self._users[block] -= 1
             if not self._users[block]:
@@ -74,19 +74,11 @@ class BlockPool:
             self._keys[block] = key
         return self._cached[key][1]
 
-    def find(self, prefix: Prefix) -> int | None:
-        """The block that was published for a prefix, with no tokens of its own."""
-        return self._cached.get((prefix, ()), (None,))[0]
-
-    def forget(self, prefix: Prefix) -> None:
-        """Withdraws what `find` would find, unless it is in use."""
-        if (block := self.find(prefix)) is not None and block in self._idle:
-            del self._idle[block], self._cached[self._keys.pop(block)]
-            self._empty.append(block)
-
     def match(self, tokens: Sequence[int], prefix: Prefix) -> Iterator[tuple[int, int]]:
-        """The cached blocks that start `tokens`, with serial numbers. The last token is left out:
-        its hidden state is needed."""
+        """The cached blocks that `tokens` starts with, each with its serial number.
+
+        The last token never matches: it must be computed to get the next token's logits.
+        """
         for end in range(BLOCK_SIZE, len(tokens), BLOCK_SIZE):
             found = self._cached.get((prefix, tuple(tokens[end - BLOCK_SIZE : end])))
             if found is None:

@@ -1,8 +1,8 @@
-"""Decides who computes how many tokens in each step. It sees only integers.
+"""Decides which sequences compute how many tokens in each step. It sees only integers.
 
-A sequence has tokens known and tokens computed, and a step shares a budget among the gaps.
-That one rule covers prefill, chunking, decode, prefix hits and preemption. A draft is computed
-after the known tokens, and counts only once it has proved right.
+Some of a sequence's known tokens are not computed yet, and a step shares its token budget among
+those. This one rule covers chunked prefill, decode, prefix cache hits and preemption. A speculative
+draft is computed after the known tokens, and counts only once it has been accepted.
 """
 
 import math
@@ -16,7 +16,7 @@ from corelm.server.engine.schedule.blocks import EMPTY_PREFIX, BlockPool, Prefix
 from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.schedule.token_budget import TokenBudget
 
-# Taken ahead while half the pool is free, so that a sequence's blocks lie in runs.
+# Allocated in advance while half the pool is free, so that a sequence's blocks are adjacent.
 SPARE_BLOCKS = 7
 
 
@@ -25,13 +25,13 @@ class Schedulable:
     tokens: list[int]
     reads_prefix_cache: bool = True
     cache_salt: str | None = None
-    is_paused: bool = False  # it keeps its blocks, and sits this step out
+    is_paused: bool = False  # it keeps its blocks, but computes nothing in this step
     draft: list[int] = field(default_factory=list)
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     slots: Slots = field(default_factory=Slots)  # for its latest chunk
     prefix: Prefix = EMPTY_PREFIX  # the serial number of its full blocks so far
-    cached_tokens: int | None = None  # how many its first admission found in the cache
+    cached_tokens: int | None = None  # prefix cache hits when it was first admitted
 
 
 S = TypeVar("S", bound=Schedulable)
@@ -99,7 +99,7 @@ class Scheduler(Generic[S]):
         return step
 
     def keep(self, sequence: S, count: int) -> None:
-        """So many tokens of the last draft were right, and have joined the known ones."""
+        """Counts the last draft's accepted tokens as computed. They are known tokens by now."""
         sequence.computed += count
         self._publish(sequence, sequence.computed - count)
 
@@ -138,9 +138,9 @@ class Scheduler(Generic[S]):
         return True
 
     def _publish(self, sequence: S, start: int) -> dict[int, int]:
-        """Offers blocks in the step that fills them, as attention writes before it reads.
+        """Adds full blocks to the prefix cache, and returns their serial numbers by prefix length.
 
-        Returns the serial numbers of the prefixes that they end, by length.
+        The step that fills a block may already share it, because attention writes before it reads.
         """
         prefixes = {}
         if self.caches_prefixes:

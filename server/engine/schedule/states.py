@@ -1,6 +1,6 @@
 """Slots for recurrent states: one for each running sequence, and snapshots in the rest.
 
-A state cannot be wound back, so a cached prefix is of use only as far as its last snapshot.
+A state cannot be rewound, so a cached prefix can be reused only up to its last snapshot.
 A snapshot is known by the serial number of its prefix (blocks.py).
 """
 
@@ -9,19 +9,33 @@ from dataclasses import dataclass
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.model.run.batch import Slots
-from corelm.server.engine.schedule.blocks import BlockPool
+from corelm.server.engine.schedule.blocks import BlockPool, Prefix
 
-# A chat prompt ends with a few tokens that open the reply, and the next turn may spell them anew.
+# A chat prompt ends with a few tokens that open the reply, which may differ in the next turn.
 UNSURE_TOKENS = 8
 # With fewer slots for each sequence, the snapshots of replies would push out those of prompts.
 ROOMY_SLOTS = 5
 
 
+class SlotPool(BlockPool):
+    """A snapshot is published like a block that has a prefix and no tokens of its own."""
+
+    def find(self, prefix: Prefix) -> int | None:
+        """The slot that holds this prefix's snapshot."""
+        return self._cached.get((prefix, ()), (None,))[0]
+
+    def forget(self, prefix: Prefix) -> None:
+        """Evicts this prefix's snapshot, unless it is in use."""
+        if (block := self.find(prefix)) is not None and block in self._idle:
+            del self._idle[block], self._cached[self._keys.pop(block)]
+            self._empty.append(block)
+
+
 @dataclass
 class Holder:
     slot: int
-    source: int | None  # the snapshot that it is yet to start from
-    marks: tuple[int, int]  # lengths at which later prompts are likely to part from it
+    source: int | None  # the snapshot that its first chunk will start from
+    marks: tuple[int, int]  # lengths at which later prompts are likely to diverge from it
     latest: int | None = None  # past the marks, it keeps only its latest snapshot
 
 
@@ -29,7 +43,7 @@ class StatePool:
     """Needs two slots, so that a lone sequence can start from a snapshot."""
 
     def __init__(self, size: int) -> None:
-        self.slots = BlockPool(size)
+        self.slots = SlotPool(size)
         self.clear()
 
     def clear(self) -> None:

@@ -1,11 +1,11 @@
-"""Sizes steps to the machine, so that streams keep flowing while a long prompt is read."""
+"""Sizes each step to the machine's speed, so that decoding goes on during a long prefill."""
 
 import math
 from dataclasses import dataclass
 
-STEP_SECONDS = 0.5  # the aim for a step that streams are waiting on
-LONE_STEP_SECONDS = 8  # and for any other, which only an abort or a new request waits on
-LEAST_CHUNK = 8  # tokens; a prompt moves on however busy the step is
+STEP_SECONDS = 0.5  # the target duration of a step while any sequence is decoding
+PREFILL_STEP_SECONDS = 8  # and of any other step, which delays only aborts and new requests
+LEAST_CHUNK = 8  # a prefill advances by this many tokens, however full the step is
 
 
 @dataclass
@@ -42,12 +42,12 @@ class TokenBudgetTuner:
         self.depth_scale = depth_scale
         self.work_per_second = 4.0 * LEAST_CHUNK
 
-    def budget(self, streams_wait: bool) -> TokenBudget:
-        work = self.work_per_second * (STEP_SECONDS if streams_wait else LONE_STEP_SECONDS)
+    def budget(self, is_decoding: bool) -> TokenBudget:
+        work = self.work_per_second * (STEP_SECONDS if is_decoding else PREFILL_STEP_SECONDS)
         return TokenBudget(self.max_tokens, work, self.depth_scale)
 
     def record(self, budget: TokenBudget, seconds: float) -> None:
-        # A quick step may have been bound by memory, so it shows only a floor of the speed.
+        # A short step may be limited by memory bandwidth, so its speed is only a lower bound.
         speed = budget.work_done / seconds
         if speed > self.work_per_second or seconds > STEP_SECONDS:
             self.work_per_second = speed

@@ -3,7 +3,7 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.servers import threaded_server, user
+from tests.servers import metric, threaded_server, user
 
 
 def test_tokenize_and_back(client):
@@ -53,6 +53,19 @@ def test_metrics(tiny):
         < values["vllm:request_decode_time_seconds_sum"]
         < values["vllm:e2e_request_latency_seconds_sum"]
     )
+
+
+def test_the_longest_output_is_observed_once_for_each_prompt(client):
+    def count_and_sum():
+        name = "request_max_num_generation_tokens"
+        return metric(client, f"{name}_count"), metric(client, f"{name}_sum")
+
+    count, total = count_and_sum()
+    body = {"allowed_token_ids": [64, 65, 66], "stop_token_ids": [64], "return_token_ids": True}
+    choices = client.complete(prompt=["a", "b"], n=4, seed=1, **body)["choices"]
+    lengths = [len(choice["token_ids"]) for choice in choices]
+    assert len(set(lengths[:4])) > 1
+    assert count_and_sum() == (count + 2, total + max(lengths[:4]) + max(lengths[4:]))
 
 
 @pytest.fixture(scope="module")

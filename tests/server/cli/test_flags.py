@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -6,7 +7,7 @@ import pytest
 
 from corelm import StartError
 from corelm.configs.engine import EngineConfig
-from corelm.server.cli.flags import engine_config, parse_flags, size
+from corelm.server.cli.flags import engine_config, parse_flags
 from corelm.server.cli.serve import api_config, serve_parser
 
 PRESETS = sorted(Path("configs/presets").glob("*.yaml"))
@@ -30,10 +31,6 @@ def test_command_line():
     assert settings("m", "--max-model-len", "4096", *rest) == EXPECTED
     assert settings("--model", "m", "--max_model_len=4K", *rest) == EXPECTED
     assert settings() == EngineConfig(model="Qwen/Qwen3-0.6B")
-
-
-def test_sizes():
-    assert [*map(size, ["7", "4k", "4K", "25.6k", "2G"])] == [7, 4000, 4096, 25600, 2 << 30]
 
 
 @pytest.mark.parametrize(
@@ -147,8 +144,9 @@ def test_binding_threads_without_the_privilege_is_only_a_warning(monkeypatch, ca
     assert settings().threads is None and "Ignoring VLLM_CPU_OMP_THREADS_BIND" in caplog.text
 
 
-def test_an_empty_key_does_not_open_the_server(monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "")
+@pytest.mark.parametrize("key", ["", " ", "\n"])
+def test_an_empty_key_does_not_open_the_server(monkeypatch, key):
+    monkeypatch.setenv("VLLM_API_KEY", key)
     with pytest.raises(StartError, match="VLLM_API_KEY is empty"):
         api_config(parse_flags(serve_parser(), []))
 
@@ -159,6 +157,51 @@ def test_an_empty_key_in_a_file_does_not_open_the_server(tmp_path, name, value):
     (tmp_path / "c.yaml").write_text(f"model: m\n{name}: {value}\n")
     with pytest.raises(StartError, match=r"api-key.* is empty"):
         settings("--config", tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--api-key", ""],
+        ["--api-key", " \t"],
+        ["--api_key="],
+        ["--api-key"],
+        ["--api-key", "k", ""],
+        ["--api-key", "k", "--api-key", ""],
+        ["--api-key.x="],
+        ["--config", ""],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("real_key", ["nowhere", "variable", "file"])
+def test_an_empty_key_in_a_flag_does_not_open_the_server(tmp_path, monkeypatch, words, real_key):
+    (tmp_path / "c.yaml").write_text("api-key: real")
+    if real_key == "variable":
+        monkeypatch.setenv("VLLM_API_KEY", "real")
+    config = ["--config", tmp_path / "c.yaml"] if real_key == "file" else []
+    with pytest.raises(StartError, match=r"--api-key|--config is empty"):
+        settings("m", *config, *words)
+
+
+def test_two_dashes_as_the_key_do_not_open_the_server(tmp_path):
+    (tmp_path / "c.yaml").write_text("api-key: --")
+    for words in (["--api-key=--"], ["--config", str(tmp_path / "c.yaml")]):
+        with suppress(StartError):  # older versions of argparse drop the dashes
+            assert api_config(parse_flags(serve_parser(), words)).api_key == ["--"]
+
+
+def test_an_empty_variable_does_not_replace_a_real_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    (tmp_path / "c.yaml").write_text("api-key: real")
+    for words in (["--api-key", "real"], ["--config", str(tmp_path / "c.yaml")]):
+        config = api_config(parse_flags(serve_parser(), words))
+        assert config.api_key == ["real"] and "real" not in repr(config)
+
+
+def test_numa_binding_is_ignored_with_advice(caplog):
+    with caplog.at_level("INFO"):
+        assert settings("--numa-bind", "m") == settings("--no-numa-bind", "m") == settings("m")
+    assert caplog.text.count("VLLM_CPU_OMP_THREADS_BIND") == 2
 
 
 def test_an_empty_certificate_does_not_switch_tls_off(tmp_path):

@@ -1,30 +1,89 @@
+"""The thread count, beside real busy processes."""
+
+import os
+import subprocess
+import time
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+
 import pytest
 import torch
 
-from corelm.server.engine import thread_count as governor
-from tests.servers import threaded_server
+from corelm.server.engine.thread_count import WINDOW_SECONDS, ThreadCountTuner, thread_change
+from tests.servers import threaded_server, wait_until
 
 
-def test_threads_follow_the_cores_that_are_free(monkeypatch):
-    clock, waits, spare = [0.0], {"1": 0.0}, [0.0]
-    monkeypatch.setattr(governor, "time", type("Time", (), {"monotonic": lambda: clock[0]}))
-    monkeypatch.setattr(governor, "_waits_for_a_core", waits.copy)
-    monkeypatch.setattr(governor, "_spare_seconds", lambda: spare[0])
-    torch.set_num_threads(8)
-    keeper, seen = governor.ThreadCountTuner(8), []
-    for waiting, free in ((0.1, 0), (0.6, 0), (2, 0), (0, 0.2), (0, 1.9), (30, 0), (0, 50)):
-        clock[0] += 2
-        waits["1"] += 2 * waiting
-        spare[0] += 2 * free
-        keeper.adjust()
-        seen.append(torch.get_num_threads())
-    assert seen == [8, 7, 5, 5, 7, 1, 8]
+@pytest.mark.parametrize(
+    ("waiting", "free", "change"),
+    [(0.1, 0, 0), (0.6, 0, -1), (2, 0, -2), (0, 0.2, 0), (0, 1.9, 2), (1, 1, 0)],
+)
+def test_threads_follow_the_cores_that_are_free(waiting, free, change):
+    assert thread_change(waiting, free) == change
 
 
-@pytest.mark.parametrize(("threads", "is_governed"), [(None, True), (2, False)])
-def test_a_server_is_governed_unless_its_threads_are_given(tiny, monkeypatch, threads, is_governed):
-    calls = []
-    monkeypatch.setattr(governor.ThreadCountTuner, "adjust", lambda self: calls.append(self))
-    with threaded_server(tiny, threads=threads) as client:
-        client.complete(prompt="a")
-    assert bool(calls) == is_governed
+@contextmanager
+def crowded(thread_id):
+    """Makes a thread share one core with three busy processes. Other load only adds to that."""
+    if os.nice(0) > 0:
+        pytest.skip("work of low priority counts as spare time")
+    cores = os.sched_getaffinity(thread_id)
+    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
+    try:
+        for task in (thread_id, *(process.pid for process in busy)):
+            os.sched_setaffinity(task, {min(cores)})
+        yield
+    finally:
+        os.sched_setaffinity(thread_id, cores)
+        for process in busy:
+            process.kill()
+            process.wait()
+
+
+def idle_seconds():
+    rows = {row[0]: row for row in map(str.split, Path("/proc/stat").read_text().splitlines())}
+    ticks = sum(int(rows[f"cpu{core}"][4]) for core in os.sched_getaffinity(0))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def test_threads_are_given_up_and_taken_back():
+    tuner, deadline = ThreadCountTuner(2), time.monotonic() + 30
+    with crowded(0):
+        while torch.get_num_threads() == 2:  # this loop is the work that has to wait
+            assert time.monotonic() < deadline
+            tuner.adjust()
+    assert torch.get_num_threads() == 1
+    idle_windows = 0
+    for _ in range(20):
+        start, idle = time.monotonic(), idle_seconds()
+        time.sleep(WINDOW_SECONDS)
+        tuner.adjust()
+        if torch.get_num_threads() == 2:
+            return
+        if idle_seconds() - idle > 0.9 * (time.monotonic() - start):
+            idle_windows += 1
+            assert idle_windows < 3, "a core is idle, and no thread took it"
+    pytest.skip("other work kept every core busy, so no thread could be taken back")
+
+
+def engine_threads(client):
+    """Gives the engine some work, and then asks its thread."""
+    client.complete(prompt="a", max_tokens=50, ignore_eos=True)
+    count = Future()
+    client.worker._inbox.put(lambda: count.set_result(torch.get_num_threads()))
+    return count.result(30)
+
+
+def test_a_server_gives_up_threads(tiny):
+    with threaded_server(tiny) as client, crowded(client.worker._thread.native_id):
+        most = client.worker.engine.threads
+        if most == 1:
+            pytest.skip("this machine has one core")
+        wait_until(lambda: engine_threads(client) < most)
+
+
+def test_a_server_keeps_the_threads_that_it_was_given(tiny):
+    with threaded_server(tiny, threads=2) as client, crowded(client.worker._thread.native_id):
+        end = time.monotonic() + 6 * WINDOW_SECONDS
+        while time.monotonic() < end:
+            assert engine_threads(client) == 2

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corelm.server.api.http import body_limits as body
-from corelm.server.api.http import connection
+from corelm.server.api.http.transport import connection
 from corelm.server.chat.messages import MAX_MESSAGES
 from corelm.server.text.tokenizer import Tokenizer
 from tests.checkpoints import edit_json

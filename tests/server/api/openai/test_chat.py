@@ -68,8 +68,8 @@ def test_qwen3s_template_and_defaults(tiny_qwen3, requests):
 
 
 def test_a_template_cannot_run_code(tiny):
-    api = {"chat_template": "{{ messages.__class__.__mro__[1].__subclasses__() }}"}
-    with threaded_server(tiny, api) as client:
+    chat = {"chat_template": "{{ messages.__class__.__mro__[1].__subclasses__() }}"}
+    with threaded_server(tiny, chat=chat) as client:
         assert "unsafe" in client.refusal(PATH, messages=user("Hi"))["message"]
 
 

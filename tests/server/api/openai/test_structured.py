@@ -51,7 +51,7 @@ def test_the_schema_starts_after_the_reasoning(thinker, think, effort, reasoning
 
 def test_reasoning_marks_that_are_plain_text(tiny, script):
     script("<think>a<b</think>\n\nno")
-    with threaded_server(tiny, {"reasoning_parser": "qwen3"}) as client:
+    with threaded_server(tiny, chat={"reasoning_parser": "qwen3"}) as client:
         message = client.chat(structured_outputs={"choice": ["yes"]})["choices"][0]["message"]
     assert (message["reasoning"], message["content"]) == ("a<b", "yes")
 

@@ -18,10 +18,10 @@ class Connection(H11Protocol):
         super().connection_lost(exc)
 
     def _watch(self, before: object) -> None:
-        """Waiting twice in a row for the same thing ends the connection, and so its request."""
+        """Closes a connection that has stalled since the last look, which aborts its request."""
         unsent, theirs = self.transport.get_write_buffer_size(), self.conn.their_state
-        is_owed = theirs in (h11.IDLE, h11.SEND_BODY) and not self.timeout_keep_alive_task
-        awaited = (self.cycle, theirs, unsent) if is_owed or unsent else None
+        awaits_input = theirs in (h11.IDLE, h11.SEND_BODY) and not self.timeout_keep_alive_task
+        awaited = (self.cycle, theirs, unsent) if awaits_input or unsent else None
         if awaited and awaited == before:
             self.transport.abort()
         else:

@@ -1,14 +1,14 @@
-"""The routes that only use the tokenizer."""
+"""vLLM's routes that only use the tokenizer."""
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
 from corelm.configs.errors import RequestError
-from corelm.server.api.http.errors import json_response
-from corelm.server.api.openai.fields import Body, TokenIds
-from corelm.server.api.service import ServiceArg
+from corelm.server.api.http.json_response import json_response
+from corelm.server.api.http.service import ServiceArg
+from corelm.server.chat.conversation import Conversation
 from corelm.server.chat.messages import MAX_MESSAGES, Message
-from corelm.server.chat.template import Conversation, render
+from corelm.server.schema import Schema, TokenIds
 
 router = APIRouter()
 
@@ -22,7 +22,7 @@ class TokenizeBody(Conversation):
     return_token_strs: bool = False
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(Schema):
     model: str | None = None
     tokens: TokenIds
 
@@ -32,7 +32,7 @@ def tokenize(body: TokenizeBody, service: ServiceArg) -> Response:
     service.check_model(body.model)
     if (body.prompt is None) == (not body.messages):
         raise RequestError("send either prompt or messages", "prompt")
-    text = render(service, body) if body.prompt is None else body.prompt
+    text = service.chat_template.render(body) if body.prompt is None else body.prompt
     limit = service.validator.max_len
     if service.tokenizer.affordable_end(text, most := max(limit, MOST_TOKENS)) != text:
         raise RequestError(f"send at most about {most} tokens at a time", "prompt")
@@ -59,5 +59,5 @@ async def tokenizer_info(service: ServiceArg) -> Response:
         for kind in ("bos", "eos", "pad", "unk")
     }
     info["tokenizer_class"] = type(pretrained).__name__
-    info["chat_template"] = service.dialect.template or None
+    info["chat_template"] = service.chat_template.dialect.template or None
     return json_response(info)

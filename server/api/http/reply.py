@@ -1,7 +1,6 @@
 """Sends a request's events as a whole reply or as a stream, whatever the route's format."""
 
 import asyncio
-import json
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
@@ -11,24 +10,25 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from corelm.configs.errors import RequestError
-from corelm.server.api.http.errors import error_response, json_response
+from corelm.server.api.http.errors import error_response
+from corelm.server.api.http.event_stream import EventStream
+from corelm.server.api.http.json_response import json_response
 from corelm.server.api.http.queue_limits import Ticket
-from corelm.server.api.openai.fields import Json
-from corelm.server.api.service import Service
+from corelm.server.api.http.service import Service
 from corelm.server.engine.request import EngineRequest, Event
+from corelm.server.schema import Json
 
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
-# Memory, for the queue's limit. A score counts with its JSON.
+# Estimates of memory, for the queue's limit. A score's includes its JSON.
 CHOICE_BYTES, TOKEN_BYTES, EVENT_BYTES, SCORE_BYTES = 8192, 48, 512, 512
 
 
 class Reply(Response):
-    """Generates while it is being sent, and aborts as soon as the client leaves."""
+    """Generates while it is being sent, and aborts as soon as the client leaves.
 
-    names_events: ClassVar[bool] = False  # each frame by its type; else the stream ends in [DONE]
+    An API gives the format: `whole`, and for a stream `opening`, `frames` and `closing`.
+    """
+
+    names_events: ClassVar[bool] = False  # see EventStream
 
     def __init__(self, service: Service, request: EngineRequest, is_streamed: bool) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class Reply(Response):
 
         async def respond() -> None:
             if self.is_streamed:
-                await self._stream(send)
+                await self._stream(EventStream(send, self.names_events))
             else:
                 await (await self._whole(ticket))(scope, receive, send)
 
@@ -97,20 +97,12 @@ class Reply(Response):
             return error_response(error)
         return await asyncio.to_thread(lambda: json_response(self.whole(events)))
 
-    async def _stream(self, send: Send) -> None:
-        async def write(frames: Iterable[Json]) -> None:
-            if text := "".join(map(self._encode, frames)):
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
-
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        await write(self.opening())
-        await write(self.closing(await self._generate(lambda event: write(self.frames(event)))))
-        end = b"" if self.names_events else b"data: [DONE]\n\n"
-        await send({"type": "http.response.body", "body": end})
-
-    def _encode(self, frame: Json) -> str:
-        name = f"event: {frame['type']}\n" if self.names_events else ""
-        return f"{name}data: {json.dumps(frame, separators=(',', ':'))}\n\n"
+    async def _stream(self, stream: EventStream) -> None:
+        await stream.start()
+        await stream.write(self.opening())
+        error = await self._generate(lambda event: stream.write(self.frames(event)))
+        await stream.write(self.closing(error))
+        await stream.end()
 
 
 def _waiting_bytes(request: EngineRequest) -> int:
