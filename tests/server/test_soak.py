@@ -1,12 +1,26 @@
-"""Good, bad and abandoned requests at once, on a small cache. With --long, for 20 minutes."""
+"""Good, bad and abandoned requests at once, on a small cache."""
 
+import gc
 import random
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
+from corelm.server.api.http.queue_limits import Ticket
+from corelm.server.api.http.reply import Reply
+from corelm.server.engine.request import EngineRequest, Event
+from corelm.server.engine.sequence import SequenceState
 from tests.checkpoints import TINY_BLOCK_BYTES
-from tests.servers import command_server, metric, open_request, resident_mib, wait_until
+from tests.servers import (
+    command_server,
+    metric,
+    open_request,
+    resident_mib,
+    threaded_server,
+    wait_until,
+)
 
 CLIENTS = 12
 CACHE_BYTES = 24 * TINY_BLOCK_BYTES  # one request can need 8
@@ -62,19 +76,44 @@ def load(client, solo, seconds, seed):
         return sum(pool.map(one_client, range(CLIENTS)), Counter())
 
 
-def test_every_good_request_equals_its_solo_run_and_memory_is_flat(tiny, tmp_path, is_long):
+def soak(client, bodies, seconds, after_each_fifth=lambda: None):
+    """Every good request must equal its solo run."""
+    rng, done = random.Random(0), Counter()
+    solo = [(b, client.complete(**b)["choices"]) for b in (good_body(rng) for _ in range(bodies))]
+    for part in range(5):
+        done += load(client, solo, seconds / 5, part)
+        after_each_fifth()
+    wait_until(lambda: metric(client, "kv_cache_usage_perc") == 0)
+    preemptions = metric(client, "num_preemptions_total")
+    print(f"{dict(done)}, {preemptions} preemptions")
+    assert len(done) == 4 and preemptions > 0
+
+
+def request_objects():
+    gc.collect()
+    kinds = EngineRequest, SequenceState, Event, Reply, Ticket
+    return {id(thing): thing for thing in gc.get_objects() if issubclass(type(thing), kinds)}
+
+
+def test_nothing_of_a_request_outlives_it(tiny, caplog):
+    earlier = request_objects()
+    with threaded_server(tiny, max_model_len=256, kv_cache_memory_bytes=CACHE_BYTES) as client:
+        soak(client, bodies=30, seconds=5)
+        limits = client.service.queue_limits
+        wait_until(lambda: limits.requests == limits.bytes == 0)
+    # `client` still holds the engine and the service, and so whatever they have kept.
+    left = [type(thing).__name__ for key, thing in request_objects().items() if key not in earlier]
+    assert not Counter(left)
+    assert "Traceback" not in caplog.text
+
+
+def test_memory_is_flat_for_20_minutes(tiny, tmp_path, is_long):
+    if not is_long:
+        pytest.skip("needs --long")
     flags = ["--enforce-eager", "--max-model-len", 256, "--kv-cache-memory-bytes", CACHE_BYTES]
     with command_server(tmp_path / "log", "serve", tiny, *flags) as client:
-        rng = random.Random(0)
-        bodies = [good_body(rng) for _ in range(300 if is_long else 30)]
-        solo = [(body, client.complete(**body)["choices"]) for body in bodies]
-        done, memory = Counter(), []
-        for part in range(5):
-            done += load(client, solo, 240 if is_long else 2, part)
-            memory.append(round(resident_mib(client.process.pid), 1))
-        wait_until(lambda: metric(client, "kv_cache_usage_perc") == 0)
-        preemptions = metric(client, "num_preemptions_total")
-    print(f"{dict(done)}, {preemptions} preemptions, MiB after each fifth: {memory}")
-    assert len(done) == 4 and preemptions > 0
+        memory = []
+        soak(client, 300, 1200, lambda: memory.append(round(resident_mib(client.process.pid), 1)))
+    print(f"MiB after each fifth: {memory}")
     assert memory[-1] < memory[0] + 16
     assert "Traceback" not in (tmp_path / "log").read_text()
