@@ -5,6 +5,7 @@ import subprocess
 import time
 from concurrent.futures import Future
 from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -22,19 +23,26 @@ def test_threads_follow_the_cores_that_are_free(waiting, free, change):
     assert thread_change(waiting, free) == change
 
 
+@pytest.fixture(autouse=True)
+def two_cores():
+    """Threads and processes that the test starts inherit them."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
 @contextmanager
-def crowded(thread_id):
-    """Makes a thread share one core with three busy processes. Other load only adds to that."""
+def crowded():
+    """Two busy processes for each core. Other load on the machine only adds to them."""
     if os.nice(0) > 0:
         pytest.skip("work of low priority counts as spare time")
-    cores = os.sched_getaffinity(thread_id)
-    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(3)]
+    busy = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(4)]
     try:
-        for task in (thread_id, *(process.pid for process in busy)):
-            os.sched_setaffinity(task, {min(cores)})
+        for process, core in zip(busy, cycle(os.sched_getaffinity(0))):
+            os.sched_setaffinity(process.pid, {core})
         yield
     finally:
-        os.sched_setaffinity(thread_id, cores)
         for process in busy:
             process.kill()
             process.wait()
@@ -48,7 +56,7 @@ def idle_seconds():
 
 def test_threads_are_given_up_and_taken_back():
     tuner, deadline = ThreadCountTuner(2), time.monotonic() + 30
-    with crowded(0):
+    with crowded():
         while torch.get_num_threads() == 2:  # this loop is the work that has to wait
             assert time.monotonic() < deadline
             tuner.adjust()
@@ -75,15 +83,15 @@ def engine_threads(client):
 
 
 def test_a_server_gives_up_threads(tiny):
-    with threaded_server(tiny) as client, crowded(client.worker._thread.native_id):
+    with threaded_server(tiny) as client, crowded():
         most = client.worker.engine.threads
         if most == 1:
-            pytest.skip("this machine has one core")
+            pytest.skip("the two cores are one physical core")
         wait_until(lambda: engine_threads(client) < most)
 
 
 def test_a_server_keeps_the_threads_that_it_was_given(tiny):
-    with threaded_server(tiny, threads=2) as client, crowded(client.worker._thread.native_id):
+    with threaded_server(tiny, threads=2) as client, crowded():
         end = time.monotonic() + 6 * WINDOW_SECONDS
         while time.monotonic() < end:
             assert engine_threads(client) == 2
