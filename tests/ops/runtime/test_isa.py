@@ -1,6 +1,9 @@
-"""The choice of an instruction set."""
+"""The choice of an instruction set, and the instructions that each module holds."""
 
-from pathlib import Path
+import platform
+import re
+import subprocess
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -31,5 +34,20 @@ def test_a_level_that_the_cpu_lacks_is_refused(monkeypatch):
         isa.choose_level("avx2")
 
 
-def test_the_build_does_not_depend_on_the_cpu_that_builds():
-    assert "native" not in Path("CMakeLists.txt").read_text()
+# What each level adds to the one before it, as objdump prints it.
+NEW_INSTRUCTIONS = {
+    "avx2": r"\tv[a-z]",
+    "avx512": r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)|\tvpternlog",
+    "avx512_vnni": r"\bvpdp(bus|wss)d",
+    "avx512_bf16": r"\tv\w*bf16",
+}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has several levels")
+@pytest.mark.parametrize("level", isa.LEVELS)
+def test_a_module_has_the_instructions_of_its_level_and_of_none_above(level):
+    path = find_spec(f"corelm._kernels_{level}").origin
+    code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", path], text=True)
+    found = [name for name, pattern in NEW_INSTRUCTIONS.items() if re.search(pattern, code)]
+    levels = list(isa.LEVELS)
+    assert found == levels[1 : levels.index(level) + 1]
