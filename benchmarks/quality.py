@@ -1,76 +1,25 @@
-#!/usr/bin/env python3
 """Mean KL from transformers in float32: our settings, llama.cpp's files and OpenVINO's.
 
 A third of the text is prose from the Python language reference, a third is code from Python's
 library, and a third is chat whose replies the exact model writes. As in llama-perplexity, it is cut
 into windows of 512 tokens, and the second half of each is scored. Prints a JSON line a setting.
+Run it as `python -m benchmarks.quality MODEL`.
 """
 
 import argparse
-import inspect
 import json
 import re
 import subprocess
 import tempfile
-from itertools import islice, product
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from corelm import LLM, SamplingParams
-from corelm.model.check.reference import mean_divergence
-from corelm.model.run.batch import Chunk, flatten
-
-WINDOW, SCORED = 512, 255
-PROSE = ["objects", "execmodel", "exceptions", "types", "naming", "compound"]
-QUESTIONS = ["Explain {} to a child.", "Write a story about {}.", "List facts about {}."]
-QUESTIONS += ["Write an email that praises {}.", "What do people get wrong about {}?"]
-SUBJECTS = ["volcanoes", "chess", "bread", "trains", "sleep", "taxes", "bees", "jazz", "glass"]
-SUBJECTS += ["maps", "vaccines", "tides"]
-
-
-def chat_ids(model: str, tokenizer: Any, count: int) -> list[int]:
-    prompts = [
-        tokenizer.apply_chat_template(
-            [{"role": "user", "content": question.format(subject)}], add_generation_prompt=True
-        )["input_ids"]
-        for subject, question in islice(product(SUBJECTS, QUESTIONS), count // 110)
-    ]
-    params = SamplingParams(max_tokens=112, temperature=0.7, top_k=20, seed=0)
-    results = LLM(model, enforce_eager=True, max_model_len=WINDOW).generate(prompts, params)
-    return [token for r in results for token in r.prompt_token_ids + r.outputs[0].token_ids]
-
-
-def mixed_windows(model: str, each: int) -> Tensor:
-    tokenizer, count = AutoTokenizer.from_pretrained(model), each * WINDOW
-    prose = " ".join(" ".join(topics[name] for name in PROSE).split())
-    parts = [tokenizer.encode(text) for text in (prose, inspect.getsource(argparse)[9000:])]
-    parts.append(chat_ids(model, tokenizer, count))
-    return torch.tensor([ids[:count] for ids in parts]).view(-1, WINDOW)
-
-
-@torch.inference_mode()
-def reference_logprobs(model: str, windows: Tensor) -> list[Tensor]:
-    network: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    return [
-        network(ids[None, :-1], logits_to_keep=SCORED).logits[0].log_softmax(dim=1)
-        for ids in windows
-    ]
-
-
-@torch.inference_mode()
-def our_divergence(model: str, windows: Tensor, reference: list[Tensor], **settings: Any) -> float:
-    llm = LLM(model, enforce_eager=True, max_model_len=WINDOW, **settings)
-    decoder, total = llm._engine.runner.decoder, 0.0
-    for ids, expected in zip(windows.tolist(), reference, strict=True):
-        hidden = decoder(*flatten([Chunk(ids[:-1], 0, range(WINDOW // 32), SCORED)]))
-        total += mean_divergence(expected, decoder.lm_head(hidden, 0)[0])
-    return total / len(windows)
+from corelm.model.check.against_transformers import mean_divergence
+from tests.oracle import SCORED, our_divergence, reference_logprobs
+from tests.texts import WINDOW, mixed_windows
 
 
 def write_base(path: Path, windows: Tensor, reference: list[Tensor]) -> None:

@@ -1,8 +1,8 @@
-#!/usr/bin/env python3
 """Times each of Qwen3's kernels at Qwen3-0.6B's sizes, against this machine's measured limits.
 
 A kernel's share is of the nearer limit, memory or arithmetic. Weights and caches are cycled
 through enough copies that they come from memory, as in a real step.
+Run it as `python -m benchmarks.roofline`.
 """
 
 import argparse
@@ -21,9 +21,9 @@ import torch
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.ops import OpConfig
 from corelm.model.run.batch import Chunk, flatten
-from corelm.ops import Linear, PagedAttention, RMSNorm, RotaryEmbedding, SiluAndMul, VocabHead
-from corelm.ops.attention import block_bytes
+from corelm.ops.activation import SiluAndMul
 from corelm.ops.runtime.isa import choose_level
+from tests.ops import build
 
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD_SIZE, VOCAB = 1024, 3072, 16, 8, 128, 151936
 WEIGHT_BYTES = {None: 1.5, 8: 1.016, 4: 0.578}  # by bits, scales included
@@ -46,7 +46,7 @@ def linear_cases(config: OpConfig) -> Iterator[Case]:
     for bits, (outputs, inputs) in product(WEIGHT_BYTES, ((2 * MLP, HIDDEN), (HIDDEN, MLP))):
         matrix, size = weight(outputs, inputs), outputs * inputs
         stored = size * WEIGHT_BYTES[bits]
-        layers = [Linear(config, matrix, None, bits) for _ in range(int(COLD_BYTES / stored))]
+        layers = [build.linear(config, matrix, None, bits) for _ in range(int(COLD_BYTES / stored))]
         for rows in (1, 4, 16, 192):
             calls = [partial(op, torch.randn(rows, inputs)) for op in layers[: 4000 // rows]]
             name = f"{f'int{bits}' if bits else 'exact'} linear {inputs}>{outputs}, {rows} rows"
@@ -54,7 +54,7 @@ def linear_cases(config: OpConfig) -> Iterator[Case]:
 
 
 def head_cases(config: OpConfig) -> Iterator[Case]:
-    head, size = VocabHead(config, weight(VOCAB, HIDDEN)), VOCAB * HIDDEN
+    head, size = build.vocab_head(config, weight(VOCAB, HIDDEN)), VOCAB * HIDDEN
     for rows, top_k in ((1, 0), (1, 1), (1, 20), (16, 1)):
         calls = [partial(head, torch.randn(rows, HIDDEN), top_k) for _ in range(3)]
         name = f"head, {f'top {top_k}' if top_k else 'all'}, {rows} rows"
@@ -62,17 +62,18 @@ def head_cases(config: OpConfig) -> Iterator[Case]:
 
 
 def attention_cases(config: OpConfig, dtype: torch.dtype) -> Iterator[Case]:
-    blocks, token_bytes = 4096 // BLOCK_SIZE, block_bytes(KV_HEADS, HEAD_SIZE, dtype) / BLOCK_SIZE
-    layers = [PagedAttention(config, KV_HEADS, HEAD_SIZE, blocks, dtype) for _ in range(24)]
+    blocks = 4096 // BLOCK_SIZE
+    layers = [build.paged_attention(config, KV_HEADS, HEAD_SIZE, blocks, dtype) for _ in range(24)]
+    token_bytes = layers[0].cache.nbytes / 4096
     for layer in layers:
-        layer.cache.copy_(torch.randn(layer.cache.shape[1:]))
-        layer.scales.fill_(1)
+        layer.cache.data.copy_(torch.randn(layer.cache.data.shape[1:]))
+        layer.cache.scales.fill_(1)
     for sequences, new, length in ((1, 1, 4096), (16, 1, 256), (1, 192, 512), (1, 192, 4096)):
         tables = torch.arange(blocks).view(sequences, -1).tolist()
         _, layout, _ = flatten([Chunk([0] * new, length - new, table, 0) for table in tables])
         qkv = [torch.randn(sequences * new, n, HEAD_SIZE) for n in (HEADS, KV_HEADS, KV_HEADS)]
         yield Case(
-            f"{'int8 ' * layers[0].is_int8}attention, {sequences} x {new} at {length}",
+            f"{'int8 ' * (dtype == torch.int8)}attention, {sequences} x {new} at {length}",
             [partial(layer, *qkv, layout) for layer in layers[: 1024 // new]],
             sequences * length * token_bytes,
             sequences * new * (length - new / 2) * 4 * HEADS * HEAD_SIZE,
@@ -84,9 +85,9 @@ def small_cases(config: OpConfig) -> Iterator[Case]:
     rows = 192
     x, wide = torch.randn(rows, HIDDEN), torch.randn(rows, 2 * MLP)
     heads, positions = x.view(rows, -1, HEAD_SIZE), torch.arange(rows, dtype=torch.int32)
-    rotary = RotaryEmbedding(config, HEAD_SIZE, [0.5] * (HEAD_SIZE // 2), rows)
+    rotary = build.rotary_embedding(config, HEAD_SIZE, [0.5] * (HEAD_SIZE // 2), rows)
     for name, call, size in (
-        ("rms_norm", partial(RMSNorm(config, torch.ones(HIDDEN), 1e-6), x, x), 4 * x.nbytes),
+        ("rms_norm", partial(build.rms_norm(config, torch.ones(HIDDEN), 1e-6), x, x), 4 * x.nbytes),
         ("rotary_embedding", partial(rotary, positions, heads, heads), 4 * x.nbytes),
         ("silu_and_mul", partial(SiluAndMul(config), wide), 1.5 * wide.nbytes),
     ):

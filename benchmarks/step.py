@@ -1,5 +1,7 @@
-#!/usr/bin/env python3
-"""Where an eager decode step's time goes, and what the head's search saves on real text."""
+"""Where an eager decode step's time goes, and what the head's search saves on real text.
+
+Run it as `python -m benchmarks.step MODEL`.
+"""
 
 import argparse
 import statistics
@@ -10,11 +12,11 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from accuracy import prose_windows
 
 from corelm import LLM, SamplingParams
 from corelm.model.run.batch import Chunk, flatten
 from corelm.ops.runtime.isa import choose_level
+from tests.texts import prose_windows
 
 STEPS = 100
 
@@ -47,14 +49,14 @@ def print_step(llm: LLM, spent: Counter[str]) -> None:
 
 @torch.inference_mode()
 def print_head(llm: LLM, tokens: list[int]) -> None:
-    decoder = llm._engine.runner.decoder
-    hidden = decoder(*flatten([Chunk(tokens, 0, range(len(tokens)), len(tokens))]))
+    model = llm._engine.runner.model
+    hidden = model(*flatten([Chunk(tokens, 0, range(len(tokens)), len(tokens))]))
     times: dict[int, list[float]] = {0: [], 1: [], 20: []}
     for row in hidden.split(1):
         for top_k, samples in times.items():
-            decoder(*flatten([Chunk([1], 0, [0], 1)]))  # pushes the head out of the caches
+            model(*flatten([Chunk([1], 0, [0], 1)]))  # pushes the head out of the caches
             start = time.perf_counter()
-            decoder.lm_head(row, top_k)
+            model.lm_head(row, top_k)
             samples.append(time.perf_counter() - start)
     for top_k, samples in times.items():
         name = f"top {top_k}" if top_k else "in full"

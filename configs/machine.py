@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MIB = 1 << 20
+# Past memory.high a process is not killed, but throttled to a crawl.
+MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+# What a cgroup cannot give back without swap, in version 2 and in version 1.
+HELD = (("anon", "shmem"), ("total_rss", "total_shmem"))
 
 
 @dataclass(frozen=True)
@@ -24,14 +28,10 @@ class Machine:
         """Bytes that this process can still take. File pages count as free."""
         free = [self._field("proc/meminfo", "MemAvailable:") * 1024]
         for folder in self._cgroups("memory"):
-            limit = self._read(folder / "memory.max") or self._read(
-                folder / "memory.limit_in_bytes"
-            )
-            if limit.isdigit():
-                stat = folder / "memory.stat"
-                free.append(
-                    int(limit) - (self._field(stat, "anon") or self._field(stat, "total_rss"))
-                )
+            stat = folder / "memory.stat"
+            held = max(sum(self._field(stat, name) for name in names) for names in HELD)
+            limits = [self._read(folder / name) for name in MEMORY_LIMITS]
+            free += [int(limit) - held for limit in limits if limit.isdigit()]
         return min(free)
 
     def _cpu_quotas(self) -> Iterator[int]:

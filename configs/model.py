@@ -1,7 +1,7 @@
-"""A model's config.json, turned once into the numbers that the decoder needs."""
+"""A model's config.json, turned once into the numbers that every family needs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -9,11 +9,23 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from corelm.configs.errors import StartError
 
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+# The keys of config.json that ModelConfig takes care of.
+COMMON_KEYS = frozenset(
+    {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "layer_types"}
+    | {"num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps"}
+    | {"rope_parameters", "max_position_embeddings", "tie_word_embeddings", "eos_token_id"}
+)
+
+
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]
+    gain: float  # multiplies cos and sin
+    max_positions: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    source: Any  # as transformers reads it, for the settings that only one family has
+    source: Any  # as transformers reads it, for the keys that a family implements itself
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -22,85 +34,71 @@ class ModelConfig:
     num_kv_heads: int
     head_size: int
     norm_eps: float
-    qk_norm: bool = False
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
     tied_head: bool
-    rope_frequencies: tuple[float, ...]
-    rope_gain: float  # multiplies cos and sin
-    max_positions: int
+    rope: Rope
     eos_token_ids: tuple[int, ...]
 
     @classmethod
-    def from_transformers(cls, config: Any) -> "ModelConfig":
-        head_size = getattr(config, "head_dim", None)
-        head_size = head_size or config.hidden_size // config.num_attention_heads
-        rotary_size = int(head_size * config.rope_parameters.get("partial_rotary_factor", 1))
-        _refuse_unknown_options(config, head_size, rotary_size)
-        frequencies, gain = _rope(config, rotary_size)
-        has_bias = getattr(config, "attention_bias", False)
-        layer_types = getattr(config, "layer_types", None)
+    def from_transformers(cls, source: Any) -> "ModelConfig":
+        heads, kv_heads = source.num_attention_heads, source.num_key_value_heads
+        if source.num_hidden_layers < 1:
+            raise not_implemented("num_hidden_layers below 1")
+        if heads % kv_heads:
+            raise not_implemented(
+                "a num_attention_heads that is no multiple of num_key_value_heads"
+            )
+        head_size = getattr(source, "head_dim", None) or source.hidden_size // heads
+        layer_types = getattr(source, "layer_types", None)
         return cls(
-            source=config,
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            layer_types=tuple(layer_types or ["full_attention"] * config.num_hidden_layers),
-            num_heads=config.num_attention_heads,
-            num_kv_heads=config.num_key_value_heads,
+            source=source,
+            vocab_size=source.vocab_size,
+            hidden_size=source.hidden_size,
+            intermediate_size=source.intermediate_size,
+            layer_types=tuple(layer_types or ["full_attention"] * source.num_hidden_layers),
+            num_heads=heads,
+            num_kv_heads=kv_heads,
             head_size=head_size,
-            norm_eps=config.rms_norm_eps,
-            qkv_bias=has_bias,
-            output_bias=has_bias,
-            mlp_bias=getattr(config, "mlp_bias", False),
-            tied_head=config.tie_word_embeddings,
-            rope_frequencies=tuple(frequencies.tolist()),
-            rope_gain=gain,
-            max_positions=_max_positions(config),
-            eos_token_ids=token_ids(config.eos_token_id),
+            norm_eps=source.rms_norm_eps,
+            tied_head=source.tie_word_embeddings,
+            rope=_rope(source, head_size),
+            eos_token_ids=eos_token_ids(source.eos_token_id, "config.json"),
         )
 
-
-def token_ids(value: int | list[int] | None) -> tuple[int, ...]:
-    """Config files give a special token as one id, a list, or null."""
-    return (value,) if isinstance(value, int) else tuple(value or ())
-
-
-def refuse_options(unknown: dict[str, Any]) -> None:
-    """Raises for the first option whose value is true."""
-    for option, is_used in unknown.items():
-        if is_used:
-            raise StartError(f"config.json asks for {option}, which is not implemented")
+    def require(self, key: str, *implemented: Any) -> None:
+        """Refuses any other value of a key in config.json."""
+        if (value := getattr(self.source, key)) not in implemented:
+            raise not_implemented(f"{key} {value}")
 
 
-def _refuse_unknown_options(config: Any, head_size: int, rotary_size: int) -> None:
-    rope_type = config.rope_parameters["rope_type"]
-    unknown = {
-        f"hidden_act {config.hidden_act}": config.hidden_act not in ("silu", "swish"),
-        f"rope_type {rope_type}": rope_type not in ROPE_TYPES,
-        "num_hidden_layers below 1": config.num_hidden_layers < 1,
-        f"rotating {rotary_size} of {head_size} features (head_dim, partial_rotary_factor)": (
-            rotary_size % 2 or not 0 < rotary_size <= head_size
-        ),
-        "a num_attention_heads that is no multiple of num_key_value_heads": (
-            config.num_attention_heads % config.num_key_value_heads
-        ),
-    }
-    refuse_options(unknown)
+def not_implemented(option: str) -> StartError:
+    return StartError(f"config.json asks for {option}, which is not implemented")
 
 
-def _rope(config: Any, size: int) -> tuple[torch.Tensor, float]:
-    rope = config.rope_parameters
-    if rope["rope_type"] != "default":
-        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
+def eos_token_ids(value: Any, file: str) -> tuple[int, ...]:
+    """Config files give one id, a list, or null."""
+    ids = value if isinstance(value, list) else [] if value is None else [value]
+    if not all(type(token) is int for token in ids):
+        raise StartError(f"{file}: eos_token_id is a whole number or a list of them, not {value!r}")
+    return tuple(ids)
 
 
-def _max_positions(config: Any) -> int:
-    rope, positions = config.rope_parameters, int(config.max_position_embeddings)
-    if rope["rope_type"] == "linear":
-        return int(positions * rope["factor"])
-    if rope["rope_type"] == "yarn" and rope.get("factor"):
-        return max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    return positions
+def _rope(source: Any, head_size: int) -> Rope:
+    settings, positions = source.rope_parameters, int(source.max_position_embeddings)
+    kind, size = settings["rope_type"], int(head_size * settings.get("partial_rotary_factor", 1))
+    if kind not in ROPE_TYPES:
+        raise not_implemented(f"rope_type {kind}")
+    if size % 2 or not 0 < size <= head_size:
+        raise not_implemented(
+            f"rotating {size} of {head_size} features (head_dim, partial_rotary_factor)"
+        )
+    if kind == "default":
+        exponents = torch.arange(0, size, 2).float() / size
+        frequencies, gain = 1.0 / settings["rope_theta"] ** exponents, 1.0
+    else:
+        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](source)
+    if kind == "linear":
+        positions = int(positions * settings["factor"])
+    elif kind == "yarn" and settings.get("factor"):
+        stretched = int(settings["original_max_position_embeddings"] * settings["factor"])
+        positions = max(positions, stretched)
+    return Rope(tuple(frequencies.tolist()), gain, positions)

@@ -1,1 +1,1 @@
-"""The decoder, its loader and the sampler. It knows token ids, not text."""
+"""The model: its families, loading, checks, steps and sampling. It knows token ids, not text."""

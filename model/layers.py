@@ -1,65 +1,90 @@
-"""The decoder that all families share. A batch is flat: [tokens, hidden], in float32."""
+"""What families share: the outline of a decoder-only model, and the loop over its layers.
 
+A batch is flat, [tokens, hidden] in float32. The residual stream travels as two terms, x and
+residual, so that each addition happens inside the norm that follows it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
+
+import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from corelm.model.load.builder import Builder
-from corelm.model.run.replay import LayerStack
-from corelm.ops import BatchLayout, RotaryEmbedding, SiluAndMul
+from corelm.configs.model import ModelConfig
+from corelm.configs.ops import OpConfig
+from corelm.ops.layer import Layer
+from corelm.ops.layout import BatchLayout
+from corelm.ops.norms import RMSNorm
+from corelm.ops.vocabulary import Embedding, VocabHead
 
-
-class MLP:
-    def __init__(self, build: Builder, name: str, sizes: Tensor) -> None:
-        config = build.config
-        width, has_bias = config.intermediate_size, config.mlp_bias
-        self.gate_up_proj, sizes = build.sized_linear(
-            name, sizes, has_bias, gate_proj=width, up_proj=width
-        )
-        self.act_fn = SiluAndMul(build.ops)
-        gate, up = sizes.chunk(2)
-        self.down_proj = build.linear(name, gate * up, has_bias, down_proj=config.hidden_size)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.gate_up_proj(x)))
+Stream = tuple[Tensor, Tensor]  # x and residual
+Rows = Tensor | slice
+ALL_ROWS = slice(None)
+Family = TypeVar("Family", bound=type["CausalLM"])
 
 
-class DecoderLayer:
-    def __init__(self, build: Builder, index: int, rotary: RotaryEmbedding) -> None:
-        name, hidden = f"{build.root}.layers.{index}", build.config.hidden_size
-        self.input_layernorm = build.norm(f"{name}.input_layernorm", hidden)
-        self.self_attn = build.mixers[index](build, name, self.input_layernorm.weight.abs(), rotary)
-        self.post_attention_layernorm = build.norm(f"{name}.post_attention_layernorm", hidden)
-        self.mlp = MLP(build, f"{name}.mlp", self.post_attention_layernorm.weight.abs())
+class LayerStack:
+    """Runs decoder layers in turn. `run_layer` is Layer.__call__, or its compiled form."""
 
-    def forward(
-        self, x: Tensor, residual: Tensor, layout: BatchLayout, rows: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The stream is x + residual. With `rows`, the others stop once they are in the cache."""
-        x, residual = self.input_layernorm(x, residual)
-        x = self.self_attn(x, layout, rows)
-        x, residual = self.post_attention_layernorm(x, residual if rows is None else residual[rows])
-        return self.mlp(x), residual
+    def __init__(self, layers: Sequence[Layer], run_layer: Callable[..., Stream] = Layer.__call__):
+        self.layers, self.run_layer = layers, run_layer
+
+    def __call__(self, x: Tensor, layout: BatchLayout, rows: Tensor) -> Stream:
+        """The last layer needs the other rows only as far as its cache."""
+        residual = torch.zeros_like(x)
+        for layer in self.layers[:-1]:
+            x, residual = self.run_layer(layer, x, residual, layout)
+        return self.run_layer(self.layers[-1], x, residual, layout, rows)
 
 
-class Decoder:
-    def __init__(self, build: Builder, show_progress: bool = False) -> None:
-        config = build.config
-        self.norm = build.norm(f"{build.root}.norm", config.hidden_size)
-        self.embedding, self.lm_head = build.vocabulary(self.norm.weight.abs())
-        rotary = RotaryEmbedding(
-            build.ops, config.head_size, config.rope_frequencies, build.max_len, config.rope_gain
-        )
-        indices = tqdm(
-            build.mixers,
-            "Quantizing" if build.weight_bits else "Loading",
-            leave=False,
-            disable=None if show_progress else True,
-        )
-        self.layers = {index: DecoderLayer(build, index, rotary) for index in indices}
-        self.stack = LayerStack(list(self.layers.values()), DecoderLayer.forward)
+class CausalLM(Layer):
+    """A family's constructor sets the four parts below, named as in its checkpoints."""
 
-    def __call__(self, token_ids: Tensor, layout: BatchLayout, rows: Tensor) -> Tensor:
+    embed_tokens: Embedding
+    layers: list[Layer]  # each is called as (x, residual, layout, rows=ALL_ROWS) -> Stream
+    norm: RMSNorm
+    lm_head: VocabHead
+
+    registry: ClassVar[dict[str, type["CausalLM"]]] = {}  # by model_type
+    architectures: ClassVar[set[str]]
+    # Any key that transformers knows for the family is refused if it is set, unless it is one that
+    # ModelConfig takes care of, one that the family implements, or one that changes nothing.
+    implemented_keys: ClassVar[set[str]] = set()
+    harmless_keys: ClassVar[set[str]] = set()
+    layer_types: ClassVar[set[str]] = {"full_attention"}
+    tensor_prefixes: ClassVar[tuple[str, ...]] = ("model",)  # the first that a checkpoint has
+    skipped_tensors: ClassVar[tuple[str, ...]] = ()  # by the start of their names
+
+    def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
+        raise NotImplementedError
+
+    def forward(self, token_ids: Tensor, layout: BatchLayout, rows: Tensor) -> Tensor:
         """The final hidden states of `rows`, ready for the head."""
-        table = self.embedding
-        x = self.lm_head.embed(token_ids) if table is None else table[token_ids].float()
-        return self.norm(*self.stack(x, layout, rows))[0]
+        x, residual = self.stack(self.embed_tokens(token_ids), layout, rows)
+        return self.norm(x, residual)[0]
+
+    @cached_property
+    def stack(self) -> LayerStack:
+        return LayerStack(self.layers)
+
+    def distinct_layers(self) -> list[Layer]:
+        """The first layer of each structure, which stands for the others in checks and graphs."""
+        firsts: dict[Any, Layer] = {}
+        for layer in self.layers:
+            firsts.setdefault(tuple(map(_settings, layer.walk())), layer)
+        return list(firsts.values())
+
+    @staticmethod
+    def register(*model_types: str) -> Callable[[Family], Family]:
+        def add(family: Family) -> Family:
+            CausalLM.registry.update(dict.fromkeys(model_types, family))
+            return family
+
+        return add
+
+
+def _settings(layer: Layer) -> tuple[Any, ...]:
+    """Its class, its declarations, and its attributes that are plain values."""
+    values = [v for v in vars(layer).values() if isinstance(v, int | float | str)]
+    return type(layer), layer.parameters, layer.cache_spec, *(v for v in values if v != layer.path)

@@ -18,9 +18,11 @@ def normalize(x: Tensor, eps: float) -> Tensor:
 class RMSNorm(CustomOp):
     """norm(x) * weight. With a residual: the norm of x + residual, and that sum."""
 
-    def __init__(self, config: OpConfig, weight: Tensor, eps: float) -> None:
-        super().__init__(config)
-        self.weight = weight.to(torch.float32, copy=True)
+    weight: Tensor
+
+    def __init__(self, ops: OpConfig, width: int, eps: float) -> None:
+        super().__init__(ops)
+        self.declare("weight", width)
         self.eps = eps
 
     def forward_native(self, x: Tensor, residual: Tensor | None = None) -> Normed:
@@ -43,26 +45,28 @@ class RMSNorm(CustomOp):
 class GemmaRMSNorm(RMSNorm):
     """RMSNorm for checkpoints that store the weight minus one."""
 
-    def __init__(self, config: OpConfig, weight: Tensor, eps: float) -> None:
-        super().__init__(config, 1 + weight.float(), eps)
+    def load(self, weight: Tensor) -> None:
+        self.weight = 1 + weight.float()
 
 
 @CustomOp.register("rms_norm_gated")
 class RMSNormGated(CustomOp):
     """RMSNorm over each `group_size` features, times silu(gate) before or after the norm."""
 
+    weight: Tensor
+
     def __init__(
         self,
-        config: OpConfig,
-        weight: Tensor,
+        ops: OpConfig,
+        width: int,
         eps: float,
         group_size: int | None = None,
         norm_before_gate: bool = False,
     ) -> None:
-        super().__init__(config)
-        self.weight = weight.to(torch.float32, copy=True)
+        super().__init__(ops)
+        self.declare("weight", width)
         self.eps = eps
-        self.group_size = group_size or len(weight)
+        self.group_size = group_size or width
         self.norm_before_gate = norm_before_gate
 
     def forward_native(self, x: Tensor, gate: Tensor | None = None) -> Tensor:

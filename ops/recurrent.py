@@ -10,49 +10,50 @@ from torch.nn.functional import softplus
 from corelm.configs.ops import OpConfig
 from corelm.ops.activation import silu
 from corelm.ops.custom_op import CustomOp
+from corelm.ops.layer import StateSpec, owned_float32
 from corelm.ops.layout import BatchLayout
-from corelm.ops.runtime.memory import untouched
 
 Step = Callable[[int, Tensor], tuple[Tensor, Tensor]]  # row, state -> result, new state
 
 
 class Recurrence(CustomOp):
-    """Owns one layer's states, in float32. A sequence's state is zero before position 0.
+    """`cache` holds this layer's states, one in each slot. A state is zero before position 0.
 
     In one call, no slot may be written for one sequence and used by another.
     """
 
     kernel_in_both_modes = True
-    has_memory = True
+    cache: Tensor
 
-    def __init__(self, config: OpConfig, slots: int, *shape: int) -> None:
-        super().__init__(config)
-        self.states = untouched(torch.float32, slots, *shape, huge_pages=True)
+    @staticmethod
+    def _places(layout: BatchLayout) -> tuple[Tensor, ...]:
+        """What a kernel needs to know of the batch."""
+        return layout.positions, layout.starts, layout.slots, layout.snapshots
 
     def _scan(self, out: Tensor, layout: BatchLayout, step: Step) -> Tensor:
         for index, rows in layout.sequences():
             source, target = layout.slots[index].tolist()
-            state = self.states[source]
+            state = self.cache[source]
             state = state if layout.positions[rows.start] else torch.zeros_like(state)
             for row, snapshot in enumerate(layout.snapshots[rows].tolist(), rows.start):
                 out[row], state = step(row, state)
                 if snapshot >= 0:
-                    self.states[snapshot] = state
-            self.states[target] = state
+                    self.cache[snapshot] = state
+            self.cache[target] = state
         return out
 
 
 @CustomOp.register("causal_conv1d")
 class CausalConv1d(Recurrence):
-    """SiLU of each channel's convolution with its last inputs. `weight` is [channels, taps]."""
+    """SiLU of each channel's convolution with its last inputs."""
 
-    def __init__(self, config: OpConfig, weight: Tensor, slots: int) -> None:
-        super().__init__(config, slots, *self.state_shape(*weight.shape))
-        self.weight = weight.T.to(torch.float32, copy=True).contiguous()
+    def __init__(self, ops: OpConfig, channels: int, taps: int) -> None:
+        super().__init__(ops)
+        self.declare("weight", channels, 1, taps)
+        self.cache_spec = StateSpec((taps - 1, channels))
 
-    @staticmethod
-    def state_shape(channels: int, taps: int) -> tuple[int, ...]:
-        return taps - 1, channels
+    def load(self, weight: Tensor) -> None:
+        self.weight = owned_float32(weight[:, 0].T).contiguous()  # [taps, channels]
 
     def forward_native(self, x: Tensor, layout: BatchLayout) -> Tensor:  # [tokens, channels]
         def step(row: int, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,7 +64,7 @@ class CausalConv1d(Recurrence):
 
     def forward_cpu(self, x: Tensor, layout: BatchLayout) -> Tensor:
         out = self.kernels.empty(x.shape)
-        self.kernels.causal_conv1d(out, self.states, x, self.weight, *layout[:2], *layout[3:])
+        self.kernels.causal_conv1d(out, self.cache, x, self.weight, *self._places(layout))
         return out
 
 
@@ -76,22 +77,16 @@ class GatedDeltaRule(Recurrence):
     state's bytes in its own way.
     """
 
-    def __init__(
-        self,
-        config: OpConfig,
-        a_log: Tensor,
-        dt_bias: Tensor,
-        key_size: int,
-        value_size: int,
-        slots: int,
-    ) -> None:
-        super().__init__(config, slots, *self.state_shape(len(a_log), key_size, value_size))
-        self.rates = -a_log.float().exp()
-        self.dt_bias = dt_bias.to(torch.float32, copy=True)
+    def __init__(self, ops: OpConfig, heads: int, key_size: int, value_size: int) -> None:
+        super().__init__(ops)
+        self.declare("a_log", heads, name="{parent}.A_log")
+        self.declare("dt_bias", heads, name="{parent}.dt_bias")
+        padded = math.ceil(value_size / 32) * 32  # the kernel takes 32 at a time
+        self.cache_spec = StateSpec((heads, key_size, padded))
 
-    @staticmethod
-    def state_shape(heads: int, key_size: int, value_size: int) -> tuple[int, ...]:
-        return heads, key_size, math.ceil(value_size / 32) * 32  # the kernel takes 32 at a time
+    def load(self, a_log: Tensor, dt_bias: Tensor) -> None:
+        self.rates = -a_log.float().exp()
+        self.dt_bias = owned_float32(dt_bias)
 
     def forward_native(
         self, query: Tensor, key: Tensor, value: Tensor, a: Tensor, b: Tensor, layout: BatchLayout
@@ -100,14 +95,16 @@ class GatedDeltaRule(Recurrence):
             x = x * torch.rsqrt(x.square().sum(dim=-1, keepdim=True) + 1e-6)
             return x.repeat_interleave(value.shape[1] // x.shape[1], dim=1)[..., None]
 
-        query, key, size = unit(query) * key.shape[2] ** -0.5, unit(key), value.shape[2]
-        decay, beta = (self.rates * softplus(a + self.dt_bias)).exp(), b.sigmoid()
+        query, key = unit(query) * key.shape[2] ** -0.5, unit(key)
+        decay = (self.rates * softplus(a + self.dt_bias)).exp()[..., None, None]
+        beta = b.sigmoid()[..., None]
 
         def step(row: int, state: Tensor) -> tuple[Tensor, Tensor]:
-            state = state * decay[row, :, None, None]
-            matrix = state[..., :size]
-            error = value[row] - (matrix * key[row]).sum(dim=1)
-            matrix += key[row] * (beta[row, :, None] * error)[:, None]
+            state = state * decay[row]
+            matrix = state[..., : value.shape[2]]  # a view, without the padding
+            recalled = (matrix * key[row]).sum(dim=1)
+            correction = beta[row] * (value[row] - recalled)  # [heads, value_size]
+            matrix += key[row] * correction.unsqueeze(1)
             return (matrix * query[row]).sum(dim=1), state
 
         return self._scan(value.new_empty(value.shape), layout, step)
@@ -117,6 +114,6 @@ class GatedDeltaRule(Recurrence):
     ) -> Tensor:
         out, inputs = self.kernels.empty(value.shape), (query, key, value, a, b)
         self.kernels.gated_delta_rule(
-            out, self.states, *inputs, self.rates, self.dt_bias, *layout[:2], *layout[3:]
+            out, self.cache, *inputs, self.rates, self.dt_bias, *self._places(layout)
         )
         return out

@@ -1,40 +1,40 @@
 """Rotary position embedding."""
 
-from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from corelm.configs.model import Rope
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
+
+_tables: WeakValueDictionary[Rope, Tensor] = WeakValueDictionary()  # layers share theirs
 
 
 @CustomOp.register("rotary_embedding")
 class RotaryEmbedding(CustomOp):
-    """Rotates the first 2 * len(frequencies) features of each head, in pairs.
+    """Rotates the first 2 * len(rope.frequencies) features of each head, in pairs.
 
     Neox style pairs feature i with i + len(frequencies); the other pairs 2i with 2i + 1.
     Query and key are [tokens, heads, head_size] or [tokens, heads * head_size].
     """
 
     def __init__(
-        self,
-        config: OpConfig,
-        head_size: int,
-        frequencies: Sequence[float],
-        max_positions: int,
-        gain: float = 1.0,
-        is_neox_style: bool = True,
+        self, ops: OpConfig, head_size: int, rope: Rope, is_neox_style: bool = True
     ) -> None:
-        super().__init__(config)
-        self.head_size = head_size
-        self.is_neox_style = is_neox_style
-        angles = np.outer(
-            np.arange(max_positions, dtype=np.float32), np.array(frequencies, np.float32)
-        )
-        # On Arm, the bits of torch's own cosines depend on the number of threads.
-        self.cos_sin = torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)])) * gain
+        super().__init__(ops)
+        self.head_size, self.rope, self.is_neox_style = head_size, rope, is_neox_style
+
+    def load(self) -> None:
+        rope, table = self.rope, _tables.get(self.rope)
+        if table is None:
+            positions = np.arange(rope.max_positions, dtype=np.float32)
+            angles = np.outer(positions, np.array(rope.frequencies, np.float32))
+            # On Arm, the bits of torch's own cosines depend on the number of threads.
+            table = torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)])) * rope.gain
+        self.cos_sin = _tables[rope] = table
 
     def forward_native(
         self, positions: Tensor, query: Tensor, key: Tensor

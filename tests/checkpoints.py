@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.accuracy import our_logprobs, transformers_logprobs
 from corelm import LLM
+from corelm.model.run.replay import ReplayingStack
+from tests.oracle import our_logprobs, transformers_logprobs
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 300
@@ -102,6 +103,10 @@ def random_tokens(count, seed=0):
 
 def eager(folder, **settings):
     return LLM(folder, **{"enforce_eager": True} | settings)
+
+
+def replays(llm):
+    return isinstance(llm._engine.runner.model.stack, ReplayingStack)
 
 
 def logprob_errors(llm, folder, tokens=300):

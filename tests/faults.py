@@ -1,6 +1,12 @@
 """Wrong kernels to plant. Each takes the real `forward_cpu`, the op and its arguments."""
 
-from corelm import ops
+from corelm.ops.activation import SigmoidAndMul, SiluAndMul
+from corelm.ops.attention import PagedAttention
+from corelm.ops.linear import Linear
+from corelm.ops.norms import GemmaRMSNorm, RMSNorm, RMSNormGated
+from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
+from corelm.ops.rotary import RotaryEmbedding
+from corelm.ops.vocabulary import VocabHead
 
 
 def as_if_packed(x):
@@ -22,19 +28,19 @@ def without_snapshots(real, op, *args):
 
 
 FAULTS = {
-    ops.RMSNorm: lambda real, op, x, *residual: real(op, as_if_packed(x), *residual),
-    ops.PagedAttention: lambda real, op, q, k, v, layout: real(op, q, k, as_if_packed(v), layout),
-    ops.RotaryEmbedding: lambda real, op, positions, q, k: real(op, positions // 2, q, k),
-    ops.Linear: lambda real, op, x: real(op, x) * (1.1 if len(x) == 1 else 1),
-    ops.SiluAndMul: refuses,
-    ops.VocabHead: wrong_ids,
+    RMSNorm: lambda real, op, x, *residual: real(op, as_if_packed(x), *residual),
+    PagedAttention: lambda real, op, q, k, v, layout: real(op, q, k, as_if_packed(v), layout),
+    RotaryEmbedding: lambda real, op, positions, q, k: real(op, positions // 2, q, k),
+    Linear: lambda real, op, x: real(op, x) * (1.1 if len(x) == 1 else 1),
+    SiluAndMul: refuses,
+    VocabHead: wrong_ids,
 }
 HYBRID_FAULTS = {
-    ops.GemmaRMSNorm: FAULTS[ops.RMSNorm],
-    ops.RMSNormGated: lambda real, op, x, gate: real(op, x, as_if_packed(gate)),
-    ops.SigmoidAndMul: lambda real, op, x, gate: real(op, x, as_if_packed(gate)),
-    ops.CausalConv1d: lambda real, op, x, layout: real(op, as_if_packed(x), layout),
-    ops.GatedDeltaRule: without_snapshots,
+    GemmaRMSNorm: FAULTS[RMSNorm],
+    RMSNormGated: lambda real, op, x, gate: real(op, x, as_if_packed(gate)),
+    SigmoidAndMul: lambda real, op, x, gate: real(op, x, as_if_packed(gate)),
+    CausalConv1d: lambda real, op, x, layout: real(op, as_if_packed(x), layout),
+    GatedDeltaRule: without_snapshots,
 }
 
 

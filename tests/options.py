@@ -8,8 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from corelm.ops import head, linear
-from corelm.ops.formats import quantized
+from corelm.ops.formats import packed, quantized
 from corelm.ops.runtime import memory
 from corelm.ops.runtime.isa import available_levels
 
@@ -29,7 +28,7 @@ def pytest_configure(config):
     if folder := config.option.kernels:
         config.levels = [level for level in config.levels if load_level(folder, level)]
         assert config.levels, f"{folder} has no kernels for this CPU"
-        for module in (head, linear, memory, quantized):  # a sanitizer watches only the heap
+        for module in (memory, packed, quantized):  # a sanitizer watches only the heap
             module.reserve = lambda size, huge_bytes=0: torch.zeros(size, dtype=torch.uint8)
 
 

@@ -1,19 +1,23 @@
 """Compares kernels with their native forms, on the tensors that a model really passes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from corelm.model.layers import Decoder
-from corelm.model.load.builder import Builder
+from corelm.model.layers import CausalLM
+from corelm.model.load.plan import ModelPlan
 from corelm.model.run.batch import Chunk, flatten
 from corelm.model.sampling.bitmask import words
-from corelm.ops import CustomOp, PagedAttention
+from corelm.ops.attention import PagedAttention
+from corelm.ops.custom_op import CustomOp, intercept_ops
+from corelm.ops.vocabulary import VocabHead
+
+# The size of attention scores up to which rounding them stays well within the tolerance.
+MOST_SCORE, MOST_INT8_SCORE = 1024, 32
 
 
 @dataclass(frozen=True)
@@ -29,54 +33,63 @@ class Comparison:
         return not self.error <= self.tolerance
 
 
-def compare_ops(build: Builder, steps: Sequence[Sequence[Chunk]]) -> list[Comparison]:
+def compare_ops(
+    plan: ModelPlan, load: Callable[[ModelPlan], CausalLM], steps: Sequence[Sequence[Chunk]]
+) -> list[Comparison]:
     """Runs a native model, and gives each op's input to its twin in a model with kernels.
 
     Only native results flow on, so one wrong kernel cannot get the later ones blamed.
     """
-    in_use = [name for name, op in CustomOp.registry.items() if op.kernel_runs_under(build.ops)]
-    eager = replace(build.ops, compiled=False, custom_ops=("all",))
-    native = Decoder(replace(build, ops=eager.without(*CustomOp.registry)))
-    checked = Decoder(replace(build, ops=eager))
-    twins = dict(named_ops(checked))
+    eager = replace(plan.ops, compiled=False, custom_ops=("all",))
+    native = load(replace(plan, ops=eager.without(*CustomOp.registry)))
+    checked = load(replace(plan, ops=eager))
+    twins: dict[Any, Any] = dict(zip(native.walk(), checked.walk(), strict=True))
     comparisons: list[Comparison] = []
 
-    def run_both(where: str, op: CustomOp, *args: Any) -> Any:
+    def run_both(op: CustomOp, *args: Any) -> Any:
         expected = op.forward_native(*args)
-        comparisons.append(compare_call(twins[where], where, args, expected))
+        if op.kernel_runs_under(plan.ops):
+            # An op that the loader cannot reach has no weights or cache, so it is its own twin.
+            comparisons.append(compare_call(twins.get(op, op), args, expected))
+            if isinstance(op, PagedAttention) and (excess := _score_excess(op, *args[:2])) > 1:
+                comparisons[-1] = replace(comparisons[-1], tolerance=tolerance(op) * excess)
+                args = _scaled_in_its_strides(args[0], 1 / excess), *args[1:]
+                comparisons.append(compare_call(twins[op], args, op.forward_native(*args)))
         return expected
 
-    for where, op in named_ops(native):
-        if op.name in in_use:
-            op.form = partial(run_both, where)
-    if native.embedding is None and native.lm_head.name in in_use:
+    head = native.lm_head
+    if native.embed_tokens.weight is head.weight and head.kernel_runs_under(plan.ops):
         token_ids = flatten(steps[0])[0]
-        error = relative_error(checked.lm_head.embed(token_ids), native.lm_head.embed(token_ids))
-        comparisons.append(Comparison(native.lm_head.name, "embed_tokens", error, 0))
-    vocab_size = native.lm_head.vocab_size
-    for chunks in steps:
-        hidden = native(*flatten(chunks))
-        native.lm_head(hidden, 0)
-        top_k, shape = min(5, vocab_size), (len(hidden), words(vocab_size))
-        native.lm_head(hidden, top_k)
-        native.lm_head(hidden, top_k, torch.full(shape, 0x1248, dtype=torch.int32))
+        error = relative_error(checked.embed_tokens(token_ids), native.embed_tokens(token_ids))
+        comparisons.append(Comparison(head.name, "embed_tokens", error, 0))
+    with intercept_ops(run_both):
+        for chunks in steps:
+            hidden = native(*flatten(chunks))
+            top_k, shape = min(5, head.vocab_size), (len(hidden), words(head.vocab_size))
+            head(hidden, 0)
+            head(hidden, top_k)
+            head(hidden, top_k, torch.full(shape, 0x1248, dtype=torch.int32))
     return comparisons
 
 
-def named_ops(decoder: Decoder) -> Iterator[tuple[str, CustomOp]]:
-    """Each op once, with a path such as layers.0.self_attn.q_norm."""
-    seen: set[int] = set()
-
-    def walk(node: Any, path: str) -> Iterator[tuple[str, CustomOp]]:
-        if isinstance(node, CustomOp):
-            if id(node) not in seen:
-                seen.add(id(node))
-                yield path.lstrip("."), node
-        elif isinstance(node, dict) or type(node).__module__.startswith("corelm.model"):
-            for name, child in (node if isinstance(node, dict) else vars(node)).items():
-                yield from walk(child, f"{path}.{name}")
-
-    return walk(decoder, "")
+def compare_call(twin: CustomOp, args: Any, expected: Any) -> Comparison:
+    allowed, where = tolerance(twin), twin.path or type(twin).__name__
+    try:
+        actual = twin.forward_cpu(*args)
+    except Exception as error:  # a kernel that refuses a layout is as unusable as a wrong one
+        return Comparison(twin.name, where, math.inf, allowed, f"raised {error!r}")
+    if isinstance(twin, VocabHead):
+        # Near ties may swap ids, so ids are judged by the kernel's own full logits.
+        full = twin.forward_cpu(args[0], 0)[0]
+        picked = full.gather(1, actual[1].long().clamp(0, full.shape[1] - 1))
+        picked = picked.masked_fill(actual[0] == -math.inf, -math.inf)
+        actual, expected = (actual[0], picked), (expected[0], expected[0])
+    elif twin.cache_spec:  # one head's result may cancel to nothing, so a row is a whole token
+        actual, expected = actual.flatten(1), expected.flatten(1)
+    if not isinstance(expected, tuple):
+        actual, expected = (actual,), (expected,)
+    errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
+    return Comparison(twin.name, where, max(errors), allowed)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -97,21 +110,17 @@ def tolerance(op: CustomOp) -> float:
     return 5e-4 if op.kernel_in_both_modes else 1e-5
 
 
-def compare_call(twin: CustomOp, where: str, args: Any, expected: Any) -> Comparison:
-    allowed = tolerance(twin)
-    try:
-        actual = twin(*args)
-    except Exception as error:  # a kernel that refuses a layout is as unusable as a wrong one
-        return Comparison(twin.name, where, math.inf, allowed, f"raised {error!r}")
-    if twin.name == "vocab_head":
-        # Near ties may swap ids, so ids are judged by the kernel's own full logits.
-        full = twin(args[0], 0)[0]
-        picked = full.gather(1, actual[1].long().clamp(0, full.shape[1] - 1))
-        picked = picked.masked_fill(actual[0] == -math.inf, -math.inf)
-        actual, expected = (actual[0], picked), (expected[0], expected[0])
-    elif twin.has_memory:  # one head's result may cancel to nothing, so a row is a whole token
-        actual, expected = actual.flatten(1), expected.flatten(1)
-    pairs = (
-        zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]
-    )
-    return Comparison(twin.name, where, max(relative_error(*pair) for pair in pairs), allowed)
+def _score_excess(op: PagedAttention, query: Tensor, key: Tensor) -> float:
+    """By what factor a score's terms can pass the size that the tolerance allows for.
+
+    Softmax turns a score's absolute error into a relative one, so with huge scores (Qwen2.5's
+    biases reach the hundreds) two right forms differ in proportion. The op is then also compared on
+    a query scaled down by this factor, at the usual tolerance.
+    """
+    keys = key.abs().amax(dim=0).repeat_interleave(query.shape[1] // key.shape[1], dim=0)
+    largest = float((query.abs() * keys).sum(dim=-1).nan_to_num(0, 0, 0).max()) * op.scale
+    return largest / (MOST_INT8_SCORE if op.cache.data.dtype == torch.int8 else MOST_SCORE)
+
+
+def _scaled_in_its_strides(x: Tensor, factor: float) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride()).copy_(x * factor)

@@ -1,1 +1,7 @@
-"""The architectures, one file each."""
+"""The architectures, one file each. A file here is imported, and registers its own family."""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+for module in iter_modules(__path__):
+    import_module(f"{__name__}.{module.name}")

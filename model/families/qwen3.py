@@ -1,66 +1,80 @@
-"""Grouped-query attention with rotary positions: the mixer of Qwen3, Qwen2 and Llama."""
+"""Qwen3: a pre-norm decoder with grouped-query attention, QK-norm, RoPE and a SwiGLU MLP."""
 
-from copy import copy
-
-import numpy as np
-import torch
 from torch import Tensor
 
 from corelm.configs.model import ModelConfig
-from corelm.model.load.builder import Builder
-from corelm.ops import BatchLayout, PagedAttention, RotaryEmbedding
-from corelm.ops.attention import block_bytes
-from corelm.ops.formats.rounding import LEAST_SIZE, balance
+from corelm.configs.ops import OpConfig
+from corelm.model.layers import ALL_ROWS, CausalLM, Rows, Stream
+from corelm.ops.activation import SiluAndMul
+from corelm.ops.attention import PagedAttention
+from corelm.ops.layer import Layer
+from corelm.ops.layout import BatchLayout
+from corelm.ops.linear import FusedLinear, Linear
+from corelm.ops.norms import RMSNorm
+from corelm.ops.rotary import RotaryEmbedding
+from corelm.ops.vocabulary import Embedding, VocabHead
 
 
-class Attention:
-    query_parts = 1  # what q_proj holds for each head: the query, then any others of its size
-
-    def __init__(self, build: Builder, layer: str, sizes: Tensor, rotary: RotaryEmbedding) -> None:
-        config, name = build.config, f"{layer}.self_attn"
-        head_size, kv_heads = config.head_size, config.num_kv_heads
-        self.heads = [self.query_parts * config.num_heads, kv_heads, kv_heads]
-        self.qkv_shape = sum(self.heads), head_size
-        q_size, kv_size = self.heads[0] * head_size, kv_heads * head_size
-        self.qkv_proj, sizes = build.sized_linear(
-            name, sizes, config.qkv_bias, q_proj=q_size, k_proj=kv_size, v_proj=kv_size
+class Qwen3Attention(Layer):
+    def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
+        hidden, head_size, bias = config.hidden_size, config.head_size, config.source.attention_bias
+        q_size, kv_size = config.num_heads * head_size, config.num_kv_heads * head_size
+        self.qkv_proj = FusedLinear(
+            ops, hidden, bias, q_proj=q_size, k_proj=kv_size, v_proj=kv_size
         )
-        self.q_norm = build.norm(f"{name}.q_norm", head_size) if config.qk_norm else None
-        self.k_norm = build.norm(f"{name}.k_norm", head_size) if config.qk_norm else None
-        self.rotary_emb = copy(rotary)  # shares the table, but can be checked on its own
-        q, k, v = sizes.view(self.qkv_shape).split_with_sizes(self.heads)
-        keys = self._key_balance(q[:: self.query_parts], k, len(config.rope_frequencies))
-        kv_balance = torch.stack([keys, v.clamp(min=LEAST_SIZE)], dim=1)
-        self.attn = PagedAttention(
-            build.ops, kv_heads, head_size, build.cache_blocks, build.cache_dtype, kv_balance
-        )
-        sizes = v.repeat_interleave(config.num_heads // kv_heads, dim=0).flatten()
-        self.o_proj = build.linear(name, sizes, config.output_bias, o_proj=config.hidden_size)
+        self.q_norm = RMSNorm(ops, head_size, config.norm_eps)
+        self.k_norm = RMSNorm(ops, head_size, config.norm_eps)
+        self.rotary_emb = RotaryEmbedding(ops, head_size, config.rope)
+        self.attn = PagedAttention(ops, config.num_kv_heads, head_size)
+        self.o_proj = Linear(ops, q_size, hidden, bias)
+        self.head_size = head_size
 
-    def __call__(self, x: Tensor, layout: BatchLayout, rows: Tensor | None) -> Tensor:
-        qkv = self.qkv_proj(x).view(-1, *self.qkv_shape)
-        q, k, v = qkv.split_with_sizes(self.heads, 1)  # strided views
-        x = self.attend(q, k, v, layout)
-        return self.o_proj(x if rows is None else x[rows])
+    def forward(self, x: Tensor, layout: BatchLayout) -> Tensor:
+        q, k, v = self.qkv_proj.heads(x, self.head_size)  # each is [tokens, heads, head_size]
+        q, k = self.rotary_emb(layout.positions, self.q_norm(q), self.k_norm(k))
+        return self.o_proj(self.attn(q, k, v, layout))
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: BatchLayout) -> Tensor:
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        q, k = self.rotary_emb(layout.positions, q, k)
-        return self.attn(q, k, v, layout)
 
-    @staticmethod
-    def memory(config: ModelConfig, cache_dtype: torch.dtype) -> tuple[int, int]:
-        return block_bytes(config.num_kv_heads, config.head_size, cache_dtype), 0
+class SwiGLU(Layer):
+    def __init__(self, config: ModelConfig, ops: OpConfig, bias: bool = False) -> None:
+        config.require("hidden_act", "silu", "swish")
+        hidden, width = config.hidden_size, config.intermediate_size
+        self.gate_up_proj = FusedLinear(ops, hidden, bias, gate_proj=width, up_proj=width)
+        self.act_fn = SiluAndMul(ops)
+        self.down_proj = Linear(ops, width, hidden, bias)
 
-    def _key_balance(self, q: Tensor, k: Tensor, pairs: int) -> Tensor:
-        """From the sizes of queries and keys. Rotation mixes each feature with its pair."""
-        rotated = []
-        for sizes, norm in ((q, self.q_norm), (k, self.k_norm)):
-            powers = np.square(np.asarray(norm.forward_native(sizes) if norm else sizes))
-            powers = powers.reshape(len(k), -1, k.shape[1]).mean(axis=1)
-            powers[:, : 2 * pairs] = (
-                np.tile(powers[:, :pairs] + powers[:, pairs : 2 * pairs], 2) / 2
-            )
-            rotated.append(torch.from_numpy(powers).sqrt())
-        return balance(*rotated)
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_up_proj(x)))
+
+
+class DecoderLayer(Layer):
+    def __init__(self, config: ModelConfig, ops: OpConfig, self_attn: Layer, mlp: Layer) -> None:
+        self.input_layernorm = RMSNorm(ops, config.hidden_size, config.norm_eps)
+        self.self_attn = self_attn
+        self.post_attention_layernorm = RMSNorm(ops, config.hidden_size, config.norm_eps)
+        self.mlp = mlp
+
+    def forward(
+        self, x: Tensor, residual: Tensor, layout: BatchLayout, rows: Rows = ALL_ROWS
+    ) -> Stream:
+        x, residual = self.input_layernorm(x, residual)  # adds the two, and normalizes the sum
+        x = self.self_attn(x, layout)
+        x, residual = self.post_attention_layernorm(x[rows], residual[rows])
+        return self.mlp(x), residual
+
+
+@CausalLM.register("qwen3")
+class Qwen3(CausalLM):
+    architectures = {"Qwen3ForCausalLM"}
+    implemented_keys = {"hidden_act", "attention_bias"}
+    # transformers turns these into layer_types, where a sliding layer is refused.
+    harmless_keys = {"use_sliding_window", "sliding_window", "max_window_layers"}
+
+    def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = [
+            DecoderLayer(config, ops, Qwen3Attention(config, ops), SwiGLU(config, ops))
+            for _ in config.layer_types
+        ]
+        self.norm = RMSNorm(ops, config.hidden_size, config.norm_eps)
+        self.lm_head = VocabHead(ops, config.vocab_size, config.hidden_size)

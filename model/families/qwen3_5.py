@@ -1,83 +1,117 @@
-"""The mixers of Qwen3.5: Gated DeltaNet in most layers, and attention with a gate in the rest."""
+"""Qwen3.5's text model: Gated DeltaNet in most layers, and attention with a gate in the rest."""
 
-import math
-
-import torch
 from torch import Tensor
 
-from corelm.configs.model import ModelConfig, refuse_options
-from corelm.model.families.qwen3 import Attention
-from corelm.model.load.builder import Builder
-from corelm.ops import (
-    BatchLayout,
-    CausalConv1d,
-    GatedDeltaRule,
-    RMSNormGated,
-    RotaryEmbedding,
-    SigmoidAndMul,
+from corelm.configs.model import ModelConfig, not_implemented
+from corelm.configs.ops import OpConfig
+from corelm.model.families.qwen3 import SwiGLU
+from corelm.model.layers import ALL_ROWS, CausalLM, Rows, Stream
+from corelm.ops.activation import SigmoidAndMul
+from corelm.ops.attention import PagedAttention
+from corelm.ops.layer import Layer
+from corelm.ops.layout import BatchLayout
+from corelm.ops.linear import FusedLinear, Linear
+from corelm.ops.norms import GemmaRMSNorm, RMSNormGated
+from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
+from corelm.ops.rotary import RotaryEmbedding
+from corelm.ops.vocabulary import Embedding, VocabHead
+
+DELTA_NET_KEYS = (
+    "linear_num_key_heads",
+    "linear_key_head_dim",
+    "linear_num_value_heads",
+    "linear_value_head_dim",
+    "linear_conv_kernel_dim",
 )
 
 
-class GatedAttention(Attention):
-    query_parts = 2  # the query and its gate
-
-    def __init__(self, build: Builder, layer: str, sizes: Tensor, rotary: RotaryEmbedding) -> None:
-        super().__init__(build, layer, sizes, rotary)
-        self.gate = SigmoidAndMul(build.ops)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: BatchLayout) -> Tensor:
-        query, gate = q[:, 0::2], q[:, 1::2]
-        return self.gate(super().attend(query, k, v, layout).view(gate.shape), gate).flatten(1)
-
-
-class GatedDeltaNet:
-    def __init__(self, build: Builder, layer: str, sizes: Tensor, rotary: RotaryEmbedding) -> None:
-        config, name, read = build.config, f"{layer}.linear_attn", build.checkpoint.read
-        heads, self.key_size, self.value_size, channels, taps = _dimensions(config)
-        values = heads * self.value_size
-        self.qkv_widths = [(channels - values) // 2, (channels - values) // 2, values]
-        parts = {"qkv": channels, "z": values, "a": heads, "b": heads}
-        self.widths = list(parts.values())
-        self.in_proj, sizes = build.sized_linear(
-            name, sizes, False, **{f"in_proj_{part}": width for part, width in parts.items()}
+class GatedAttention(Layer):
+    def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
+        hidden, head_size, bias = config.hidden_size, config.head_size, config.source.attention_bias
+        q_size, kv_size = config.num_heads * head_size, config.num_kv_heads * head_size
+        self.qkv_proj = FusedLinear(
+            ops, hidden, bias, q_proj=2 * q_size, k_proj=kv_size, v_proj=kv_size
         )
-        filters = read(f"{name}.conv1d.weight", channels, 1, taps)[:, 0]
-        self.conv1d = CausalConv1d(build.ops, filters, build.state_slots)
-        a_log, dt_bias = read(f"{name}.A_log", heads), read(f"{name}.dt_bias", heads)
-        self.delta_rule = GatedDeltaRule(
-            build.ops, a_log, dt_bias, self.key_size, self.value_size, build.state_slots
-        )
-        weight = read(f"{name}.norm.weight", self.value_size)
-        self.norm = RMSNormGated(build.ops, weight, config.norm_eps, norm_before_gate=True)
-        sizes = sizes[channels : channels + values] * self.norm.weight.abs().repeat(heads)
-        self.out_proj = build.linear(name, sizes, False, out_proj=config.hidden_size)
+        self.q_norm = GemmaRMSNorm(ops, head_size, config.norm_eps)
+        self.k_norm = GemmaRMSNorm(ops, head_size, config.norm_eps)
+        self.rotary_emb = RotaryEmbedding(ops, head_size, config.rope)
+        self.attn = PagedAttention(ops, config.num_kv_heads, head_size)
+        self.gate = SigmoidAndMul(ops)
+        self.o_proj = Linear(ops, q_size, hidden, bias)
+        self.head_size = head_size
 
-    def __call__(self, x: Tensor, layout: BatchLayout, rows: Tensor | None) -> Tensor:
-        qkv, z, a, b = self.in_proj(x).split_with_sizes(self.widths, 1)
+    def forward(self, x: Tensor, layout: BatchLayout) -> Tensor:
+        q_and_gate, k, v = self.qkv_proj.heads(x, self.head_size)
+        q, gate = q_and_gate[:, 0::2], q_and_gate[:, 1::2]  # each head's gate follows its query
+        q, k = self.rotary_emb(layout.positions, self.q_norm(q), self.k_norm(k))
+        x = self.attn(q, k, v, layout).view(gate.shape)
+        return self.o_proj(self.gate(x, gate).flatten(1))
+
+
+class GatedDeltaNet(Layer):
+    def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
+        sizes = [getattr(config.source, key) for key in DELTA_NET_KEYS]
+        key_heads, self.key_size, heads, self.value_size, taps = sizes
+        if min(sizes) < 1:
+            raise not_implemented("a linear_* size below 1")
+        if heads % key_heads:
+            raise not_implemented(
+                "a linear_num_value_heads that is no multiple of linear_num_key_heads"
+            )
+        keys, values = key_heads * self.key_size, heads * self.value_size
+        self.qkv_widths = keys, keys, values
+        self.in_proj = FusedLinear(
+            ops,
+            config.hidden_size,
+            in_proj_qkv=2 * keys + values,
+            in_proj_z=values,
+            in_proj_a=heads,
+            in_proj_b=heads,
+        )
+        self.conv1d = CausalConv1d(ops, 2 * keys + values, taps)
+        self.delta_rule = GatedDeltaRule(ops, heads, self.key_size, self.value_size)
+        self.norm = RMSNormGated(ops, self.value_size, config.norm_eps, norm_before_gate=True)
+        self.out_proj = Linear(ops, values, config.hidden_size)
+
+    def forward(self, x: Tensor, layout: BatchLayout) -> Tensor:
+        qkv, z, a, b = self.in_proj.split(x)
         q, k, v = self.conv1d(qkv, layout).split_with_sizes(self.qkv_widths, 1)
         # Into heads. With `view`, torch.compile would need a second graph for a single token.
         q, k = (part.unfold(1, self.key_size, self.key_size) for part in (q, k))
         v, z = (part.unfold(1, self.value_size, self.value_size) for part in (v, z))
-        x = self.norm(self.delta_rule(q, k, v, a, b, layout), z).flatten(1)
-        return self.out_proj(x if rows is None else x[rows])
-
-    @staticmethod
-    def memory(config: ModelConfig, cache_dtype: torch.dtype) -> tuple[int, int]:
-        heads, key_size, value_size, channels, taps = _dimensions(config)
-        matrices = math.prod(GatedDeltaRule.state_shape(heads, key_size, value_size))
-        return 0, 4 * (matrices + math.prod(CausalConv1d.state_shape(channels, taps)))
+        return self.out_proj(self.norm(self.delta_rule(q, k, v, a, b, layout), z).flatten(1))
 
 
-def _dimensions(config: ModelConfig) -> tuple[int, int, int, int, int]:
-    """Value heads, the sizes of a key and a value, and the convolution's channels and taps."""
-    own = config.source
-    key_heads, key_size = own.linear_num_key_heads, own.linear_key_head_dim
-    heads, value_size = own.linear_num_value_heads, own.linear_value_head_dim
-    taps = own.linear_conv_kernel_dim
-    refuse_options(
-        {"a linear_* size below 1": min(key_heads, key_size, heads, value_size, taps) < 1}
-    )
-    refuse_options(
-        {"a linear_num_value_heads that is no multiple of linear_num_key_heads": heads % key_heads}
-    )
-    return heads, key_size, value_size, 2 * key_heads * key_size + heads * value_size, taps
+class HybridLayer(Layer):
+    def __init__(self, config: ModelConfig, ops: OpConfig, layer_type: str) -> None:
+        self.is_recurrent = layer_type == "linear_attention"
+        self.input_layernorm = GemmaRMSNorm(ops, config.hidden_size, config.norm_eps)
+        if self.is_recurrent:
+            self.linear_attn = GatedDeltaNet(config, ops)
+        else:
+            self.self_attn = GatedAttention(config, ops)
+        self.post_attention_layernorm = GemmaRMSNorm(ops, config.hidden_size, config.norm_eps)
+        self.mlp = SwiGLU(config, ops)
+
+    def forward(
+        self, x: Tensor, residual: Tensor, layout: BatchLayout, rows: Rows = ALL_ROWS
+    ) -> Stream:
+        x, residual = self.input_layernorm(x, residual)
+        x = self.linear_attn(x, layout) if self.is_recurrent else self.self_attn(x, layout)
+        x, residual = self.post_attention_layernorm(x[rows], residual[rows])
+        return self.mlp(x), residual
+
+
+@CausalLM.register("qwen3_5", "qwen3_5_text")
+class Qwen3_5(CausalLM):
+    architectures = {"Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"}
+    implemented_keys = {"hidden_act", "attention_bias", "partial_rotary_factor", *DELTA_NET_KEYS}
+    layer_types = {"full_attention", "linear_attention"}
+    tensor_prefixes = ("model.language_model", "model")
+    skipped_tensors = ("model.visual.", "mtp.")
+
+    def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = [HybridLayer(config, ops, layer_type) for layer_type in config.layer_types]
+        self.norm = GemmaRMSNorm(ops, config.hidden_size, config.norm_eps)
+        self.lm_head = VocabHead(ops, config.vocab_size, config.hidden_size)

@@ -1,6 +1,5 @@
 """Strict reading of safetensors weights."""
 
-import math
 from pathlib import Path
 
 import torch
@@ -22,15 +21,13 @@ class Checkpoint:
         """Tensors whose names start with any of `skipped` count as absent."""
         self._files: dict[str, Path] = {}
         self._types: dict[str, str] = {}
-        self._sizes: dict[str, int] = {}
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.offset_keys():
                         if not name.startswith(skipped):
-                            header = file.get_slice(name)
-                            self._files[name], self._types[name] = path, header.get_dtype()
-                            self._sizes[name] = math.prod(header.get_shape())
+                            self._files[name] = path
+                            self._types[name] = file.get_slice(name).get_dtype()
             except (SafetensorError, OSError) as error:
                 raise StartError(
                     f"{path} is missing, cut off or damaged ({first_line(error)}): fetch it again"
@@ -40,8 +37,8 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def layer_parameters(self) -> int:
-        return sum(size for name, size in self._sizes.items() if ".layers." in name)
+    def has_prefix(self, prefix: str) -> bool:
+        return any(name.startswith(f"{prefix}.") for name in self._files)
 
     def exact_dtype(self) -> torch.dtype:
         """The smallest dtype that holds the model's matrices without rounding."""
@@ -77,6 +74,8 @@ def _weight_files(folder: Path) -> list[Path]:
     if single.exists():
         return [single]
     if index.exists():
-        shards = read_json(index).get("weight_map", {}).values()
-        return [folder / shard for shard in sorted(set(shards))]
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise StartError(f"{index} needs a weight_map, from each tensor's name to its file's")
+        return [folder / shard for shard in sorted(set(map(str, shards.values())))]
     raise StartError(f"{folder} has no {single.name} or {index.name}: only safetensors are read")

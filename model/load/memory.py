@@ -1,9 +1,7 @@
-"""How large the KV cache, the pool of recurrent states and the context can be."""
+"""Plans memory from a declared model: the KV cache, the recurrent states and the context."""
 
-import logging
 import math
 import os
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -11,13 +9,16 @@ import torch
 from corelm.configs.engine import BLOCK_SIZE, EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB
-from corelm.configs.model import ModelConfig
-from corelm.model.load.builder import Mixer
+from corelm.model.layers import CausalLM
+from corelm.ops.formats.kv_cache import KVCache
+from corelm.ops.formats.kv_int8 import Int8KVCache
+from corelm.ops.layer import KVSpec, Layer, StateSpec
+from corelm.ops.linear import Linear
 
-logger = logging.getLogger(__name__)
-
+CACHE_FORMATS = {torch.int8: Int8KVCache}  # any other dtype is a plain KVCache
 LEAST_BLOCKS = 64  # what a refusal asks room for: a default context of 1,024 tokens
-SCRATCH_BYTES = 384 * MIB  # activations, logits, requests in flight and the compiler
+FIXED_SCRATCH_BYTES = 320 * MIB  # logits, requests in flight and the compiler
+LEAST_ACTIVATION_BYTES = 64 * MIB
 LEAST_SLOTS = 2  # a sequence's state, and a snapshot for it to start from
 SLOTS_PER_SEQUENCE = 5  # at most: its own, and snapshots of two prompts and their replies
 
@@ -26,43 +27,57 @@ class Footprint(NamedTuple):
     """In bytes."""
 
     weights: int
-    block: int  # of the KV cache
-    state: int
+    scratch: int
+    block: int  # of the KV cache, over all layers
+    state: int  # of one sequence, over all layers
 
 
 class CachePlan(NamedTuple):
     blocks: int
-    slots: int
+    slots: int  # for recurrent states
     max_len: int
-    spare_bytes: int
+    spare_bytes: int = 0  # what weights, a full cache and scratch leave free
 
 
-def cache_dtype(engine: EngineConfig, dtype: torch.dtype) -> torch.dtype:
-    return dtype if engine.kv_cache_dtype == "auto" else getattr(torch, engine.kv_cache_dtype)
+def new_kv_cache(spec: KVSpec, blocks: int, dtype: torch.dtype) -> KVCache:
+    return CACHE_FORMATS.get(dtype, KVCache)(spec, blocks, dtype)
 
 
-def footprint(
-    engine: EngineConfig,
-    model: ModelConfig,
-    mixers: Iterable[type[Mixer]],
-    layer_parameters: int,
-    dtype: torch.dtype,
-) -> Footprint:
-    table = model.vocab_size * model.hidden_size
-    weights = (layer_parameters + table) * dtype.itemsize
-    if engine.weight_bits:  # The head takes 8 bits. Scales add under a bit.
-        weights = (layer_parameters * (engine.weight_bits + 1) + table * 9) // 8
-    embedding = 0 if model.tied_head else table * dtype.itemsize
-    layers = [mixer.memory(model, cache_dtype(engine, dtype)) for mixer in mixers]
-    block, state = map(sum, zip(*layers, strict=True))
-    return Footprint(weights + embedding, max(1, block), state)
+def count_parameters(*layers: Layer) -> int:
+    parts = (part for layer in layers for part in layer.walk())
+    return sum(math.prod(parameter.shape) for part in parts for parameter in part.parameters)
+
+
+def weight_bytes(model: CausalLM, is_tied: bool, dtype: torch.dtype, bits: int | None) -> int:
+    in_layers, table = count_parameters(*model.layers), count_parameters(model.lm_head)
+    embedding = 0 if is_tied else table * dtype.itemsize
+    if bits:  # The head takes 8 bits. Scales add under a bit.
+        return embedding + (in_layers * (bits + 1) + table * 9) // 8
+    return embedding + (in_layers + table) * dtype.itemsize
+
+
+def scratch_bytes(model: CausalLM, step_tokens: int, dtype: torch.dtype) -> int:
+    """Room for the largest layer's activations in a full step, or for loading that layer."""
+    most = LEAST_ACTIVATION_BYTES
+    for layer in model.distinct_layers():
+        # A product's input is held twice: as it came, and as the kernel arranges it.
+        widths = sum(2 * op.inputs + op.outputs for op in layer.walk() if isinstance(op, Linear))
+        most = max(most, 4 * step_tokens * widths, count_parameters(layer) * dtype.itemsize)
+    return FIXED_SCRATCH_BYTES + most
+
+
+def cache_bytes(model: CausalLM, kv_dtype: torch.dtype) -> tuple[int, int]:
+    """Of one block, and of one sequence's states."""
+    specs = [layer.cache_spec for layer in model.walk()]
+    block = sum(new_kv_cache(s, 1, kv_dtype).nbytes for s in specs if isinstance(s, KVSpec))
+    return max(1, block), sum(4 * math.prod(s.shape) for s in specs if isinstance(s, StateSpec))
 
 
 def plan_cache(
     engine: EngineConfig, max_positions: int, sizes: Footprint, free_memory: int
 ) -> CachePlan:
     """By default the cache may grow to half of what the weights leave free. States get up to half
-    of the cache."""
+    of the cache. Unless a context was asked for, it is cut to what the cache holds."""
     max_len = engine.max_model_len or max_positions
     if max_len > max_positions and os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
         raise StartError(
@@ -86,13 +101,12 @@ def plan_cache(
                 f"--max-model-len {max_len} needs {promised} bytes of cache, and there are "
                 f"{blocks * sizes.block}: use {fits} or less, or allow more memory"
             )
-        logger.warning("The context is cut from %d to %d tokens to fit in memory.", max_len, fits)
         max_len = fits
     return CachePlan(blocks, slots, max_len, room - blocks * sizes.block - slots * sizes.state)
 
 
 def _room(sizes: Footprint, free_memory: int) -> int:
-    needed = sizes.weights + SCRATCH_BYTES
+    needed = sizes.weights + sizes.scratch
     for_blocks = free_memory - needed - LEAST_SLOTS * sizes.state
     if for_blocks < 2 * sizes.block:
         shortfall = math.ceil((LEAST_BLOCKS * sizes.block - for_blocks) / MIB)

@@ -1,6 +1,12 @@
-"""Settles a model's dtype, ops and memory, and refuses what cannot work, before it is loaded."""
+"""Settles a model's family, ops, formats and memory before it is loaded.
+
+What cannot work is refused from config.json alone, before any weights are downloaded.
+"""
 
 import logging
+import os
+import shutil
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -8,61 +14,70 @@ import torch
 from corelm.configs.engine import BLOCK_SIZE, DTYPES, EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
+from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig
-from corelm.model.families.registry import read_config
-from corelm.model.load.builder import Builder
+from corelm.model.layers import CausalLM
+from corelm.model.load import memory
 from corelm.model.load.checkpoint import Checkpoint
-from corelm.model.load.hub import read_json
-from corelm.model.load.memory import cache_dtype, footprint, plan_cache
-from corelm.model.run.compile import require_compiler
-from corelm.ops import CustomOp
+from corelm.model.load.config import read_model_config
+from corelm.model.load.hub import find_config, find_model, read_json
+from corelm.ops.custom_op import CustomOp
 from corelm.ops.runtime.isa import choose_level
 
 logger = logging.getLogger(__name__)
 
 
-def plan_model(folder: Path, settings: EngineConfig) -> Builder:
+@dataclass(frozen=True, kw_only=True)
+class ModelPlan:
+    """All that the loader needs. No layer ever sees it."""
+
+    folder: Path
+    checkpoint: Checkpoint
+    family: type[CausalLM]
+    config: ModelConfig
+    ops: OpConfig
+    dtype: torch.dtype  # of weights, before any quantization
+    weight_bits: int | None
+    kv_dtype: torch.dtype
+    cache: memory.CachePlan
+
+    def declare(self) -> CausalLM:
+        """A new model, with shapes and no data."""
+        rope = self.config.rope._replace(max_positions=self.cache.max_len)
+        model = self.family(replace(self.config, rope=rope), self.ops)
+        model.assign_paths()
+        return model
+
+
+def plan_model(settings: EngineConfig) -> ModelPlan:
+    source = settings.model, settings.revision, settings.download_dir
+    family, config = read_model_config(read_json(find_config(*source)), settings.hf_overrides)
     ops = _op_config(settings)
-    family, config = read_config(read_json(folder / "config.json"), settings.hf_overrides)
-    mixers = {index: family.mixers[kind] for index, kind in enumerate(config.layer_types)}
+    model = family(config, ops)
+    # Only the weights tell their dtype, so until they are here we assume the smaller one.
+    is_auto = DTYPES[settings.dtype] == "auto"
+    dtype = torch.bfloat16 if is_auto else getattr(torch, DTYPES[settings.dtype])
+    _plan_memory(model, config, settings, dtype)
+
+    folder = find_model(*source)
     checkpoint = Checkpoint(folder, family.skipped_tensors)
-    dtype_name = DTYPES[settings.dtype]
-    dtype = checkpoint.exact_dtype() if dtype_name == "auto" else getattr(torch, dtype_name)
-    if dtype_name == "auto" and dtype == torch.float32 and not settings.weight_bits:
+    dtype = checkpoint.exact_dtype() if is_auto else dtype
+    if is_auto and dtype == torch.float32 and not settings.weight_bits:
         logger.info("float32 keeps these weights exact. --dtype bfloat16 is faster and smaller.")
-    sizes = footprint(settings, config, mixers.values(), checkpoint.layer_parameters(), dtype)
-    if sizes.state and settings.speculative_config:
-        raise StartError(
-            "--speculative-config is not implemented for models with recurrent layers, such as "
-            f"{config.source.model_type}, whose state cannot take back a wrong guess: leave it out"
-        )
-    plan = plan_cache(settings, config.max_positions, sizes, Machine().free_memory())
-    logger.info(
-        "%s in %s. Context: %d tokens. KV cache: %d tokens in %s, up to %d MiB as it is used.",
-        config.source.model_type,
-        settings.quantization or str(dtype).removeprefix("torch."),
-        plan.max_len,
-        plan.blocks * BLOCK_SIZE,
-        str(cache_dtype(settings, dtype)).removeprefix("torch."),
-        plan.blocks * sizes.block // MIB,
-    )
-    if plan.slots:
-        states = plan.slots * sizes.state // MIB
-        logger.info("Recurrent states: %d, up to %d MiB as they are used.", plan.slots, states)
-    return Builder(
-        config=config,
+    cache, sizes = _plan_memory(model, config, settings, dtype)
+    plan = ModelPlan(
+        folder=folder,
         checkpoint=checkpoint,
-        mixers=mixers,
-        norm_type=family.norm,
+        family=family,
+        config=config,
         ops=ops,
         dtype=dtype,
         weight_bits=settings.weight_bits,
-        cache_dtype=cache_dtype(settings, dtype),
-        max_len=plan.max_len,
-        cache_blocks=plan.blocks,
-        state_slots=plan.slots,
-        spare_bytes=plan.spare_bytes,
+        kv_dtype=_kv_dtype(settings, dtype),
+        cache=cache,
     )
+    _log(plan, settings, sizes)
+    return plan
 
 
 def _op_config(settings: EngineConfig) -> OpConfig:
@@ -70,11 +85,51 @@ def _op_config(settings: EngineConfig) -> OpConfig:
     ops = OpConfig(choose_level(settings.isa), settings.is_compiled, entries)
     for entry in entries:
         if entry[0] in "+-" and entry[1:] not in CustomOp.registry:
-            logger.warning(
-                "custom_ops: there is no op %s. The ops: %s.",
-                entry[1:],
-                ", ".join(CustomOp.registry),
-            )
-    if ops.compiled:
-        require_compiler()
+            known = ", ".join(sorted(CustomOp.registry))
+            logger.warning("custom_ops: there is no op %s. The ops: %s.", entry[1:], known)
+    if ops.compiled and not shutil.which(os.environ.get("CXX", "g++")):
+        raise StartError("torch.compile needs a C++ compiler: install g++ or use --enforce-eager")
     return ops
+
+
+def _kv_dtype(settings: EngineConfig, dtype: torch.dtype) -> torch.dtype:
+    return dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
+
+
+def _plan_memory(
+    model: CausalLM, config: ModelConfig, settings: EngineConfig, dtype: torch.dtype
+) -> tuple[memory.CachePlan, memory.Footprint]:
+    machine = Machine()
+    step_tokens = settings.step_tokens(settings.threads or machine.threads())
+    sizes = memory.Footprint(
+        memory.weight_bytes(model, config.tied_head, dtype, settings.weight_bits),
+        memory.scratch_bytes(model, step_tokens, dtype),
+        *memory.cache_bytes(model, _kv_dtype(settings, dtype)),
+    )
+    if sizes.state and settings.speculative_config:
+        raise StartError(
+            "--speculative-config is not implemented for models with recurrent layers, such as "
+            f"{config.source.model_type}, whose state cannot take back a wrong guess: leave it out"
+        )
+    cache = memory.plan_cache(settings, config.rope.max_positions, sizes, machine.free_memory())
+    return cache, sizes
+
+
+def _log(plan: ModelPlan, settings: EngineConfig, sizes: memory.Footprint) -> None:
+    cache, most = plan.cache, plan.config.rope.max_positions
+    if cache.max_len < (settings.max_model_len or most):
+        logger.warning(
+            "The context is cut from %d to %d tokens to fit in memory.", most, cache.max_len
+        )
+    logger.info(
+        "%s in %s. Context: %d tokens. KV cache: %d tokens in %s, up to %d MiB as it is used.",
+        plan.config.source.model_type,
+        settings.quantization or str(plan.dtype).removeprefix("torch."),
+        cache.max_len,
+        cache.blocks * BLOCK_SIZE,
+        str(plan.kv_dtype).removeprefix("torch."),
+        cache.blocks * sizes.block // MIB,
+    )
+    if cache.slots:
+        states = cache.slots * sizes.state // MIB
+        logger.info("Recurrent states: %d, up to %d MiB as they are used.", cache.slots, states)

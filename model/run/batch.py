@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from corelm.ops import BatchLayout
+from corelm.ops.layout import BatchLayout
 
 
 class Slots(NamedTuple):
@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
 
 
 def flatten(chunks: Sequence[Chunk]) -> tuple[Tensor, BatchLayout, Tensor]:
-    """The decoder's arguments: token ids, their layout, and the rows wanted."""
+    """The model's arguments: token ids, their layout, and the rows wanted."""
     token_ids: list[int] = []
     positions: list[int] = []
     rows: list[int] = []
@@ -45,7 +45,7 @@ def flatten(chunks: Sequence[Chunk]) -> tuple[Tensor, BatchLayout, Tensor]:
         rows += range(len(token_ids) - chunk.wanted, len(token_ids))
         starts.append(len(token_ids))
         table[: len(chunk.blocks)] = chunk.blocks
-    slots = [chunk.slots[:2] for chunk in chunks]
+    slots = [(chunk.slots.source, chunk.slots.target) for chunk in chunks]
     parts: list[ArrayLike] = [positions, starts, tables, slots, snapshots]
     return _tensor(token_ids), BatchLayout(*map(_tensor, parts)), _tensor(rows)
 

@@ -1,12 +1,14 @@
-"""Runs a decoder's layers in turn, replaying a recording when a step has a recent one's shape."""
+"""Replays a recording of the layers' kernel calls when a step has a recent one's shape."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from corelm.ops import BatchLayout
+from corelm.model.layers import LayerStack, Stream
+from corelm.ops.layer import Layer
+from corelm.ops.layout import BatchLayout
 from corelm.ops.runtime.tape import Tape
 
 MOST_TAPED_TOKENS = 64  # in all recordings together; in larger steps, Python's share is slight
@@ -15,43 +17,38 @@ MOST_TAPED_TOKENS = 64  # in all recordings together; in larger steps, Python's 
 class Recording(NamedTuple):
     tape: Tape
     inputs: list[Tensor]
-    outputs: tuple[Tensor, Tensor]
+    outputs: Stream
 
 
-class LayerStack:
-    def __init__(self, layers: Sequence[Any], run_layer: Callable[..., tuple[Tensor, Tensor]]):
-        self.layers = layers
-        self.run_layer = run_layer  # torch.compile replaces this from outside
-        # A tape sees only kernels, so this may be set only once `check_replay` has passed.
-        self.replays = False
-        self._recordings: dict[tuple[torch.Size, ...], Recording] = {}  # the last used is last
+class ReplayingStack(LayerStack):
+    def __init__(self, layers: Sequence[Layer], run_layer: Callable[..., Stream]) -> None:
+        super().__init__(layers, run_layer)
+        self.recordings: dict[tuple[torch.Size, ...], Recording] = {}  # the last used is last
 
-    def __call__(self, x: Tensor, layout: BatchLayout, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The stream at `rows`, as two terms that are valid until the next call."""
-        if self.replays and len(rows) == len(x) <= MOST_TAPED_TOKENS:
-            return self._replay(x, layout)
-        residual = torch.zeros_like(x)
-        for layer in self.layers[:-1]:
-            x, residual = self.run_layer(layer, x, residual, layout)
-        return self.run_layer(self.layers[-1], x, residual, layout, rows)
-
-    def _replay(self, x: Tensor, layout: BatchLayout) -> tuple[Tensor, Tensor]:
-        inputs, recordings = [x, *layout], self._recordings
+    def __call__(self, x: Tensor, layout: BatchLayout, rows: Tensor) -> Stream:
+        """The results are valid until the next call."""
+        if len(rows) < len(x) or len(x) > MOST_TAPED_TOKENS:
+            return super().__call__(x, layout, rows)
+        inputs = [x, *layout]
         shapes = tuple(tensor.shape for tensor in inputs)
-        if recording := recordings.pop(shapes, None):
-            for recorded, new in zip(recording.inputs, inputs, strict=True):
-                recorded.copy_(new)
-            recording.tape.replay()
-        else:
-            while len(x) + sum(len(r.inputs[0]) for r in recordings.values()) > MOST_TAPED_TOKENS:
-                del recordings[next(iter(recordings))]
-            recording = self._record([tensor.clone() for tensor in inputs])
-        recordings[shapes] = recording
+        recording = self.recordings.pop(shapes, None)
+        if recording is None:
+            self.recordings[shapes] = recording = self._record(inputs)
+            return recording.outputs
+        self.recordings[shapes] = recording
+        if recording.tape.missed_op:
+            return super().__call__(x, layout, rows)
+        for recorded, new in zip(recording.inputs, inputs, strict=True):
+            recorded.copy_(new)
+        recording.tape.replay()
         return recording.outputs
 
     def _record(self, inputs: list[Tensor]) -> Recording:
-        tape, layout = Tape(), BatchLayout(*inputs[1:])
-        x, residual = inputs[0], torch.zeros_like(inputs[0])
+        recordings, tokens = self.recordings, len(inputs[0])
+        while tokens + sum(len(r.inputs[0]) for r in recordings.values()) > MOST_TAPED_TOKENS:
+            del recordings[next(iter(recordings))]
+        tape, inputs = Tape(), [tensor.clone() for tensor in inputs]
+        x, residual, layout = inputs[0], torch.zeros_like(inputs[0]), BatchLayout(*inputs[1:])
         for layer in self.layers:
             with tape.record_layer():
                 x, residual = self.run_layer(layer, x, residual, layout)

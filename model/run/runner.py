@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from corelm.model.layers import Decoder
+from corelm.model.layers import CausalLM
 from corelm.model.run.batch import Chunk, flatten
 from corelm.model.sampling.bitmask import Bitmask, all_but, is_set
 from corelm.model.sampling.sampler import Sampler
@@ -32,34 +33,45 @@ class Job:
     failed: bool = False  # the logits after `token_ids` were not finite
 
 
+class Row(NamedTuple):
+    """A wanted hidden state. It scores a job's target, or gives a new token, by their index."""
+
+    job: Job
+    index_in_job: int
+    is_target: bool
+
+
 class Runner:
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder = decoder
+    def __init__(self, model: CausalLM) -> None:
+        self.model = model
 
     @torch.inference_mode()
     def run(self, jobs: Sequence[Job]) -> None:
-        hidden = self.decoder(*flatten([job.chunk for job in jobs]))
-        # A row's place counts from the first new token's, so those of targets are negative.
-        rows = [(job, i) for job in jobs for i in range(-len(job.targets), len(job.allowed))]
-        needs = [0 if place < 0 else job.sampler.candidates(place) for job, place in rows]
-        masks = [None if place < 0 else job.allowed[place] for job, place in rows]
-        for row, logits, ids in self._logits(hidden, needs, masks):
-            job, place = rows[row]
-            if job.failed or (place > 0 and job.token_ids != job.draft[:place]):
+        hidden = self.model(*flatten([job.chunk for job in jobs]))
+        rows: list[Row] = []
+        for job in jobs:
+            rows += (Row(job, index, True) for index in range(len(job.targets)))
+            rows += (Row(job, index, False) for index in range(len(job.allowed)))
+        needs = [0 if is_target else job.sampler.candidates(i) for job, i, is_target in rows]
+        masks = [None if is_target else job.allowed[i] for job, i, is_target in rows]
+        for row, (logits, ids) in zip(rows, self._logits(hidden, needs, masks), strict=True):
+            job, index, is_target = row
+            follows_wrong_guess = not is_target and index and job.token_ids != job.draft[:index]
+            if job.failed or follows_wrong_guess:
                 continue
             if not np.isfinite(logits.max()):
                 job.failed = True
-            elif place < 0:
+            elif is_target:
                 alternatives = job.sampler.params.prompt_logprobs or 0
-                job.target_scores.append(score(logits, job.targets[place], alternatives))
+                job.target_scores.append(score(logits, job.targets[index], alternatives))
             else:
-                _sample(job, place, logits, ids)
+                _sample(job, index, logits, ids)
 
     def _logits(
         self, hidden: Tensor, needs: list[int], masks: list[Bitmask | None]
-    ) -> Iterator[tuple[int, Floats, Ids]]:
+    ) -> Iterator[tuple[Floats, Ids]]:
         """Each row's logits by rising id: all where it needs 0, else at least the best it needs."""
-        head = self.decoder.lm_head
+        head = self.model.lm_head
         if head.searches and needs and min(needs) > 0 and max(needs) < head.vocab_size:
             allowed = None
             if any(mask is not None for mask in masks):
@@ -67,19 +79,18 @@ class Runner:
                 allowed = torch.from_numpy(np.stack([anything if m is None else m for m in masks]))
             logits, ids = (part.numpy() for part in head(hidden, max(needs), allowed))
             for row, order in enumerate(ids.argsort(axis=1)):
-                yield row, logits[row, order], ids[row, order]
+                yield logits[row, order], ids[row, order]
             return
         # Once one row has the whole head read from memory, the others may as well share it.
         for start in range(0, len(needs), FULL_ROWS):
             logits, ids = (part.numpy() for part in head(hidden[start : start + FULL_ROWS], 0))
-            for row in range(len(logits)):
-                yield start + row, logits[row], ids[row]
+            yield from zip(logits, ids, strict=True)
 
 
-def _sample(job: Job, place: int, logits: Floats, ids: Ids) -> None:
-    mask = job.allowed[place]
+def _sample(job: Job, index: int, logits: Floats, ids: Ids) -> None:
+    mask = job.allowed[index]
     kept = slice(None) if mask is None else is_set(mask, ids)
-    position = job.chunk.start + len(job.chunk.token_ids) - len(job.draft) + place
+    position = job.chunk.start + len(job.chunk.token_ids) - len(job.draft) + index
     token_id = job.sampler.sample(logits[kept], ids[kept], position)
     job.sampler.accept(token_id)
     job.token_ids.append(token_id)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from corelm.configs.errors import StartError
+from corelm.ops.formats.plain import SLICE, Weight
 from corelm.ops.formats.rounding import (
     ROTATION,
-    SLICE,
     balance,
     column_sizes,
     mixed_signs,
@@ -24,7 +24,7 @@ HADAMARD = rotate(torch.eye(ROTATION))
 MOST_ERROR = {8: 0.02, 4: 0.18}
 
 
-class QuantizedWeight:
+class QuantizedWeight(Weight):
     """`weight - centre`. Its product rounds x to int8 too. Both forms read the same bytes."""
 
     def __init__(
@@ -36,7 +36,7 @@ class QuantizedWeight:
         centre: Tensor | None = None,
     ) -> None:
         self.kernels, self.bits = kernels, bits
-        self.outputs, inputs = weight.shape
+        self.outputs, self.inputs = _, inputs = weight.shape
         input_sizes = torch.ones(inputs) if input_sizes is None else input_sizes
         centre = torch.zeros(inputs) if centre is None else centre
         weight_sizes = column_sizes(weight, centre, input_sizes)
@@ -96,12 +96,13 @@ class QuantizedWeight:
             )
 
 
-class CentredWeight:
+class CentredWeight(Weight):
     """For a vocabulary, whose rows have much in common. That part is rounded apart from the rest,
     so its error moves all of a token's logits alike, and leaves their softmax unchanged.
     """
 
     def __init__(self, kernels: Any, weight: Tensor, bits: int, input_sizes: Tensor | None) -> None:
+        self.outputs, self.inputs = weight.shape
         # Any row near the mean will do. numpy's bits do not depend on the number of threads.
         self.centre = torch.from_numpy(weight[::32].float().numpy().mean(axis=0))
         self.shared = QuantizedWeight(kernels, self.centre[None], bits, input_sizes)

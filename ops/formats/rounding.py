@@ -5,9 +5,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from corelm.ops.formats.plain import slices
+
 ROTATION = 64
 LEAST_SIZE = 1e-18  # stands in for a size of zero, so that dividing by it is safe
-SLICE = 1 << 20  # weights widened at a time: few enough to stay in cache
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -58,7 +59,3 @@ def column_sizes(weight: Tensor, centre: Tensor, input_sizes: Tensor) -> Tensor:
         squares = (rows - centre).square_().numpy()
         total += np.einsum("ij,i->j", squares, 1 / (np.einsum("ij,j->i", squares, powers) + 1e-30))
     return torch.from_numpy(total / len(weight)).sqrt()
-
-
-def slices(weight: Tensor) -> tuple[Tensor, ...]:
-    return weight.split(max(1, SLICE // weight.shape[1]))

@@ -10,7 +10,7 @@ from corelm.server.cli.flags import engine_config, engine_parser, parse_flags
 
 if TYPE_CHECKING:
     from corelm.configs.ops import OpConfig
-    from corelm.model.check.reference import Diagnosis
+    from corelm.model.check.against_transformers import Diagnosis
 
 PROMPT = (
     "The river rises in the hills above the old town and runs south for ninety miles. In spring it "
@@ -29,23 +29,26 @@ def main(argv: Sequence[str]) -> None:
     flags = parse_flags(parser, argv)
     settings = engine_config(flags)
 
-    from corelm.model.check.reference import diagnose
-    from corelm.model.load.hub import find_model
+    from corelm.model.check.against_transformers import diagnose
     from corelm.model.load.plan import plan_model
+    from corelm.model.start import start_unchecked
     from corelm.server.text.tokenizer import load_tokenizer
 
-    folder = find_model(settings.model, settings.revision, settings.download_dir)
-    build = plan_model(folder, settings)
-    diagnosis = diagnose(
-        folder, build, settings, load_tokenizer(folder, settings).encode(flags.prompt)
-    )
+    plan = plan_model(settings)
+    prompt = load_tokenizer(plan.folder, settings, plan.config).encode(flags.prompt)
+    diagnosis = diagnose(plan, settings, prompt, start_unchecked)
     _print_table(diagnosis)
+    if diagnosis.bfloat16_divergence and diagnosis.logits_agree:
+        print(
+            "\nThis model is sensitive to bfloat16: in it, transformers has a KL of "
+            f"{diagnosis.bfloat16_divergence:.2g} too. --dtype float32 is more exact."
+        )
     if settings.quantization or settings.kv_cache_dtype == "int8":
         print(
             f"\nOn this prompt, quantization costs a mean KL of {diagnosis.divergence:.2g} from "
             "float32. Try --prompt with text of your own."
         )
-    verdict = _verdict(diagnosis, settings, build.ops)
+    verdict = _verdict(diagnosis, settings, plan.ops)
     print(f"\n{verdict or 'Every kernel is right, and the logits agree with transformers.'}")
     sys.exit(bool(verdict))
 
@@ -54,7 +57,7 @@ def _print_table(diagnosis: "Diagnosis") -> None:
     print(f"{'':30}{'calls':>6}{'worst error':>13}{'allowed':>10}")
     for op in dict.fromkeys(comparison.op for comparison in diagnosis.comparisons):
         own = [comparison for comparison in diagnosis.comparisons if comparison.op == op]
-        worst = max(own, key=lambda comparison: comparison.error)
+        worst = max(own, key=lambda comparison: (comparison.failed, comparison.error))
         status = "WRONG" if worst.failed else "ok"
         print(f"{op:30}{len(own):6}{worst.error:13.1e}{worst.tolerance:10.0e}  {status}")
     status = "ok" if diagnosis.logits_agree else "WRONG"

@@ -8,10 +8,10 @@ import torch
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import Machine
 from corelm.configs.speculation import Speculation
-from corelm.model.load.hub import find_model
-from corelm.model.load.loader import load_decoder
+from corelm.model.load.memory import count_parameters
 from corelm.model.load.plan import plan_model
 from corelm.model.run.runner import Runner
+from corelm.model.start import start_model
 from corelm.server.engine.constraints import pause_for_grammars
 from corelm.server.engine.drafter import Drafter
 from corelm.server.engine.metrics import Metrics
@@ -29,21 +29,20 @@ class Engine:
     def __init__(self, settings: EngineConfig) -> None:
         self.threads = settings.threads or Machine().threads()
         torch.set_num_threads(self.threads)
-        folder = find_model(settings.model, settings.revision, settings.download_dir)
-        build = plan_model(folder, settings)
-        config = build.config
-        self.spare_bytes = build.spare_bytes
-        self.validator = RequestValidator(folder, settings, config, build.max_len)
-        self.runner = Runner(load_decoder(build))
+        plan = plan_model(settings)
+        config = plan.config
+        self.spare_bytes = plan.cache.spare_bytes
+        self.validator = RequestValidator(plan.folder, settings, config, plan.cache.max_len)
+        self.runner = Runner(start_model(plan))
         self.scheduler = Scheduler[SequenceState](
-            BlockPool(build.cache_blocks),
+            BlockPool(plan.cache.blocks),
             settings.max_num_seqs,
             settings.enable_prefix_caching,
-            build.state_slots,
+            plan.cache.slots,
         )
         # The position at which a token's attention takes as much arithmetic as its linear layers.
         queries = config.layer_types.count("full_attention") * config.num_heads * config.head_size
-        depth_scale = build.checkpoint.layer_parameters() / max(1, 2 * queries)
+        depth_scale = count_parameters(*self.runner.model.layers) / max(1, 2 * queries)
         self.budget_tuner = TokenBudgetTuner(settings.step_tokens(self.threads), depth_scale)
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError, StartError
-from corelm.configs.model import token_ids
+from corelm.configs.model import eos_token_ids
 from corelm.configs.sampling import REAL_RANGES, SamplingParams
 from corelm.model.load.hub import read_json
 
@@ -33,7 +33,7 @@ def read_generation_config(folder: Path, settings: EngineConfig, max_len: int) -
     if defaults.get("max_tokens", 0) > max_len:
         defaults["max_tokens"] = max_len
     cap = chosen.get("max_new_tokens") or max_len
-    return GenerationConfig(defaults, cap, token_ids(own.get("eos_token_id")))
+    return GenerationConfig(defaults, cap, eos_token_ids(own.get("eos_token_id"), FILE))
 
 
 def _chosen_by_flags(settings: EngineConfig) -> dict[str, Any]:

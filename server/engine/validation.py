@@ -6,7 +6,7 @@ from pathlib import Path
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
-from corelm.configs.model import ModelConfig, token_ids
+from corelm.configs.model import ModelConfig, eos_token_ids
 from corelm.configs.sampling import SamplingParams
 from corelm.server.engine.constraints import compile_rules
 from corelm.server.engine.generation_config import read_generation_config
@@ -21,11 +21,11 @@ class RequestValidator:
     def __init__(self, folder: Path, settings: EngineConfig, config: ModelConfig, max_len: int):
         self.max_len, self.vocab_size = max_len, config.vocab_size
         self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
-        self.tokenizer = load_tokenizer(folder, settings)
+        self.tokenizer = load_tokenizer(folder, settings, config)
         generation = read_generation_config(folder, settings, max_len)
         self.sampling_defaults, self.max_new_tokens = generation.defaults, generation.max_new_tokens
         ends = config.eos_token_ids + generation.eos_token_ids
-        ends += token_ids(self.tokenizer.pretrained.eos_token_id)
+        ends += eos_token_ids(self.tokenizer.pretrained.eos_token_id, "tokenizer_config.json")
         self.eos_token_ids = frozenset(end for end in ends if 0 <= end < self.vocab_size)
         self._grammars = GrammarCompiler(
             self.tokenizer.backend, self.vocab_size, self.eos_token_ids

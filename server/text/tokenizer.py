@@ -12,7 +12,8 @@ from transformers import AutoTokenizer
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError, StartError, first_line
-from corelm.model.load.hub import find_model
+from corelm.configs.model import ModelConfig
+from corelm.model.load.hub import find_model, read_json
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # Encoding takes hundreds of bytes for each token, so long texts take turns.
@@ -23,16 +24,21 @@ MOST_CHARACTERS_PER_TOKEN = 12  # on average; prose has about 5
 class Tokenizer:
     """Safe to use from any thread."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, model_config: Any = None) -> None:
+        """Without `model_config`, transformers reads config.json itself, more strictly."""
         # Without its files, transformers would make up an empty vocabulary.
         if not any((folder / name).exists() for name in TOKENIZER_FILES):
             raise StartError(f"{folder} has no tokenizer.json: copy it from the base model")
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.pretrained: Any = AutoTokenizer.from_pretrained(
+                folder, config=model_config, trust_remote_code=False
+            )
             self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
         except Exception as error:  # transformers raises many types
+            _name_unreadable_file(folder)
             raise StartError(
-                f"cannot load the tokenizer in {folder}: {first_line(error)}"
+                f"cannot load tokenizer.json and tokenizer_config.json in {folder}: "
+                f"{first_line(error)}"
             ) from error
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -86,7 +92,14 @@ class Tokenizer:
         return anchor, self.decode(anchor)
 
 
-def load_tokenizer(model_folder: Path, settings: EngineConfig) -> Tokenizer:
+def _name_unreadable_file(folder: Path) -> None:
+    """transformers does not say which file it failed on. It takes plain UTF-8 only."""
+    for name in ("tokenizer", "tokenizer_config", "special_tokens_map", "added_tokens", "vocab"):
+        if (path := folder / f"{name}.json").exists():
+            read_json(path, encoding="utf-8")
+
+
+def load_tokenizer(model_folder: Path, settings: EngineConfig, config: ModelConfig) -> Tokenizer:
     if settings.tokenizer in (None, settings.model):
-        return Tokenizer(model_folder)
+        return Tokenizer(model_folder, config.source)
     return Tokenizer(find_model(str(settings.tokenizer), None, settings.download_dir, False))

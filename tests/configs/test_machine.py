@@ -5,6 +5,9 @@ from corelm.configs.machine import Machine
 GIB = 1 << 30
 V1 = {"proc/self/cgroup": "4:memory:/docker/a\n2:cpu,cpuacct:/docker/a"}
 V2 = {"proc/self/cgroup": "0::/pod/a"}
+V1_MEMORY = "sys/fs/cgroup/memory/memory."
+V1_STAT = f"rss 5\ntotal_rss {GIB}\ntotal_cache {3 * GIB}\ntotal_shmem {2 * GIB}"
+V2_STAT = f"anon {GIB}\nfile {3 * GIB}\nshmem {2 * GIB}"
 
 
 @pytest.fixture
@@ -49,7 +52,10 @@ def test_threads(machine, files, threads):
     [
         (V2 | {"sys/fs/cgroup/memory.max": "max"}, 16),
         (V2 | {"sys/fs/cgroup/memory.max": 4 * GIB, "sys/fs/cgroup/memory.stat": f"anon {GIB}"}, 3),
+        (V2 | {"sys/fs/cgroup/memory.max": 4 * GIB, "sys/fs/cgroup/pod/memory.high": 2 * GIB}, 2),
+        (V2 | {"sys/fs/cgroup/memory.high": 4 * GIB, "sys/fs/cgroup/memory.stat": V2_STAT}, 1),
         (V1 | {"sys/fs/cgroup/memory/memory.limit_in_bytes": 4 * GIB}, 4),
+        (V1 | {V1_MEMORY + "limit_in_bytes": 4 * GIB, V1_MEMORY + "stat": V1_STAT}, 1),
         (V1 | {"sys/fs/cgroup/memory/memory.limit_in_bytes": 9223372036854771712}, 16),
     ],
 )

@@ -1,4 +1,4 @@
-"""Inputs for every op with a kernel. A case is (constructor arguments, [call arguments])."""
+"""Inputs for every op with a kernel. A case is (arguments for build.py, [call arguments])."""
 
 import torch
 

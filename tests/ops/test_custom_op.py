@@ -4,9 +4,11 @@ from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
 
+import corelm.model.families  # noqa: F401  (registers every op)
 from corelm import StartError
 from corelm.configs.ops import OpConfig
-from corelm.ops import CustomOp, GemmaRMSNorm, RMSNormGated, RotaryEmbedding
+from corelm.ops.custom_op import CustomOp
+from tests.ops import build
 
 CONFIG = OpConfig("portable")
 ALWAYS = {"linear", "paged_attention", "vocab_head", "causal_conv1d", "gated_delta_rule"}
@@ -53,7 +55,7 @@ def test_a_name_registers_once():
 def test_gemma_norm_equals_transformers():
     reference, x, residual = Gemma3RMSNorm(33), torch.randn(5, 33), torch.randn(5, 33)
     reference.weight.data = torch.randn(33)
-    norm = GemmaRMSNorm(CONFIG, reference.weight.data, 1e-6)
+    norm = build.gemma_rms_norm(CONFIG, reference.weight.data, 1e-6)
     torch.testing.assert_close(norm.forward_cpu(x), reference(x))
     torch.testing.assert_close(norm(x, residual), (reference(x + residual), x + residual))
 
@@ -61,17 +63,19 @@ def test_gemma_norm_equals_transformers():
 def test_gated_norm():
     reference, x, gate = Qwen3NextRMSNormGated(12), torch.randn(5, 12), torch.randn(5, 12)
     weight = reference.weight.data = torch.randn(12)
-    gate_last = RMSNormGated(CONFIG, weight, 1e-6, norm_before_gate=True)
+    gate_last = build.rms_norm_gated(CONFIG, weight, 1e-6, norm_before_gate=True)
     torch.testing.assert_close(gate_last(x, gate), reference(x, gate))
     groups = (x * torch.nn.functional.silu(gate)).view(5, 3, 4)
     expected = torch.nn.functional.rms_norm(groups, [4], eps=1e-6).flatten(1) * weight
-    torch.testing.assert_close(RMSNormGated(CONFIG, weight, 1e-6, group_size=4)(x, gate), expected)
+    torch.testing.assert_close(
+        build.rms_norm_gated(CONFIG, weight, 1e-6, group_size=4)(x, gate), expected
+    )
 
 
 def test_interleaved_partial_rotary_equals_gptjs():
     frequencies, x = torch.rand(4), torch.randn(6, 2, 20)
     angles = torch.outer(torch.arange(6.0), frequencies)[None]
     turned = apply_rotary_pos_emb(x[None, ..., :8], angles.sin(), angles.cos())[0]
-    rotary = RotaryEmbedding(CONFIG, 20, frequencies.tolist(), 6, is_neox_style=False)
+    rotary = build.rotary_embedding(CONFIG, 20, frequencies.tolist(), 6, is_neox_style=False)
     actual, _ = rotary.forward_native(torch.arange(6), x, x)
     torch.testing.assert_close(actual, torch.cat([turned, x[..., 8:]], dim=-1))

@@ -5,20 +5,13 @@ import math
 import pytest
 import torch
 
+import corelm.model.families  # noqa: F401  (registers every op)
 from corelm.configs.ops import OpConfig
 from corelm.model.check.kernels import compare_call
 from corelm.model.run.batch import Chunk, Slots, flatten
-from corelm.ops import (
-    CausalConv1d,
-    CustomOp,
-    Linear,
-    PagedAttention,
-    RMSNorm,
-    RotaryEmbedding,
-    VocabHead,
-)
+from corelm.ops.custom_op import CustomOp
 from corelm.ops.runtime.kernels import load_kernels
-from tests.ops import cases
+from tests.ops import build, cases
 
 WITH_KERNEL = [name for name, op in CustomOp.registry.items() if op.has_kernel()]
 
@@ -36,11 +29,11 @@ def results(output):
 def test_kernel_equals_native_form(name, isa):
     config, op = OpConfig(isa), CustomOp.registry[name]
     for setup, calls in getattr(cases, name)():
-        kernel, native = op(config, *setup), op(config.without(name), *setup)
+        kernel, native = (build.any_op(op, c, *setup) for c in (config, config.without(name)))
         assert kernel.uses_kernel and not native.uses_kernel
         for args in calls:
             before = [tensor.clone() for tensor in tensors(args)]
-            comparison = compare_call(kernel, name, args, native(*args))
+            comparison = compare_call(kernel, args, native(*args))
             assert not comparison.failed, (comparison, [tensor.shape for tensor in before])
             assert all(map(torch.equal, tensors(args), before))
 
@@ -51,7 +44,7 @@ def test_bits_do_not_depend_on_threads(name, isa):
         outputs = []
         for threads in (1, 5):
             torch.set_num_threads(threads)
-            op = CustomOp.registry[name](OpConfig(isa), *setup)
+            op = build.any_op(CustomOp.registry[name], OpConfig(isa), *setup)
             outputs.append([result for args in calls for result in results(op(*args))])
         assert all(map(torch.equal, *outputs))
 
@@ -59,7 +52,7 @@ def test_bits_do_not_depend_on_threads(name, isa):
 @pytest.mark.parametrize("bits", [None, 8, 4])
 @pytest.mark.parametrize("dtype", cases.DTYPES)
 def test_a_row_of_a_product_has_the_same_bits_in_any_batch(isa, dtype, bits):
-    linear = Linear(OpConfig(isa), torch.randn(70, 601).to(dtype), torch.randn(70), bits)
+    linear = build.linear(OpConfig(isa), torch.randn(70, 601).to(dtype), torch.randn(70), bits)
     x = torch.randn(420, 601)
     whole = linear(x)
     for size in (*range(1, 15), 193):
@@ -67,8 +60,8 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(isa, dtype, bits):
 
 
 def attend_in_chunks(isa, dtype, qkv, size, fill=0.0):
-    attention = PagedAttention(OpConfig(isa), 2, 24, 20, dtype)
-    (attention.scales if attention.is_int8 else attention.cache).fill_(fill)
+    attention = build.paged_attention(OpConfig(isa), 2, 24, 20, dtype)
+    (attention.cache.scales if dtype == torch.int8 else attention.cache.data).fill_(fill)
     outputs = []
     for start in range(0, len(qkv[0]), size):
         parts = [part[start : start + size] for part in qkv]
@@ -87,7 +80,7 @@ def test_attention_has_the_same_bits_at_any_chunk_size_and_over_stale_nan(isa, d
 
 def test_native_attention_equals_torchs():
     q, k, v = cases.fused_qkv(40, 6, 2, 10)
-    native = PagedAttention(
+    native = build.paged_attention(
         OpConfig("portable").without("paged_attention"), 2, 10, 2, torch.float32
     )
     expected = torch.nn.functional.scaled_dot_product_attention(
@@ -101,18 +94,18 @@ def test_kernels_raise_on_what_they_cannot_handle(isa):
     config, x = OpConfig(isa), torch.randn(3, 8)
     kernels, ids = load_kernels(isa, False), torch.tensor([0, 1, 99], dtype=torch.int32)
     q, k, v = cases.fused_qkv(3, 2, 1, 8)
-    attention = PagedAttention(config, 1, 8, 2, torch.float32)
-    conv = CausalConv1d(config, torch.ones(8, 4), 2)
+    attention = build.paged_attention(config, 1, 8, 2, torch.float32)
+    conv = build.causal_conv1d(config, torch.ones(8, 4), 2)
     for call in (
         lambda: conv(x, flatten([Chunk([0] * 3, 0, [0], 0, Slots(0, 2))])[1]),
         lambda: conv(x, flatten([Chunk([0] * 3, 0, [0], 0, Slots(0, 0, {1: 2}))])[1]),
-        lambda: RMSNorm(config, torch.ones(9), 1e-6)(x),
-        lambda: RMSNorm(config, torch.ones(8), 1e-6)(x.bfloat16()),
+        lambda: build.rms_norm(config, torch.ones(9), 1e-6)(x),
+        lambda: build.rms_norm(config, torch.ones(8), 1e-6)(x.bfloat16()),
         lambda: kernels.rms_norm(torch.empty(8, 3).T, x, torch.ones(8), 1e-6),
-        lambda: Linear(config, torch.randn(4, 9))(x),
+        lambda: build.linear(config, torch.randn(4, 9))(x),
         lambda: kernels.linear(torch.empty(3, 4), x, torch.zeros(99).byte(), torch.empty(0)),
-        lambda: RotaryEmbedding(config, 8, [1.0], 10)(ids, x, x),
-        lambda: VocabHead(config, torch.randn(50, 8)).embed(ids),
+        lambda: build.rotary_embedding(config, 8, [1.0], 10)(ids, x, x),
+        lambda: build.vocab_head(config, torch.randn(50, 8)).weight.rows(ids),
         lambda: attention(q, k, v, flatten([Chunk([0] * 3, 0, [2], 0)])[1]),
         lambda: attention(q, k, v, flatten([Chunk([0] * 3, 31, [1], 0)])[1]),
     ):

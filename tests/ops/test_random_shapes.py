@@ -8,18 +8,14 @@ from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.ops import OpConfig
 from corelm.model.check.kernels import compare_call
 from corelm.model.run.batch import Chunk, Slots, flatten
-from corelm.ops import (
-    CausalConv1d,
-    GatedDeltaRule,
-    Linear,
-    PagedAttention,
-    RMSNorm,
-    RMSNormGated,
-    RotaryEmbedding,
-    SigmoidAndMul,
-    SiluAndMul,
-    VocabHead,
-)
+from corelm.ops.activation import SigmoidAndMul, SiluAndMul
+from corelm.ops.attention import PagedAttention
+from corelm.ops.linear import Linear
+from corelm.ops.norms import RMSNorm, RMSNormGated
+from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
+from corelm.ops.rotary import RotaryEmbedding
+from corelm.ops.vocabulary import VocabHead
+from tests.ops import build
 from tests.ops.cases import CACHE_DTYPES, DTYPES
 
 RANDOM = st.randoms(use_true_random=True)
@@ -44,9 +40,9 @@ def size(rng, most):
 
 def check(isa, op, setup, *calls):
     config = OpConfig(isa)
-    kernel, native = op(config, *setup), op(config.without(op.name), *setup)
+    kernel, native = (build.any_op(op, c, *setup) for c in (config, config.without(op.name)))
     for args in calls:
-        comparison = compare_call(kernel, op.name, args, native(*args))
+        comparison = compare_call(kernel, args, native(*args))
         assert not comparison.failed, comparison
 
 

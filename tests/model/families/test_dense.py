@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from benchmarks.accuracy import mean_errors
 from corelm import LLM, SamplingParams
 from tests.checkpoints import (
     assert_beats_bfloat16,
@@ -11,9 +10,11 @@ from tests.checkpoints import (
     eager,
     edit_json,
     edit_weights,
+    logprob_errors,
     random_tokens,
     write_tiny,
 )
+from tests.oracle import mean_errors
 
 
 def rope(rope_type, **options):
@@ -85,17 +86,28 @@ def test_both_spellings_of_config_give_the_same_bits(tmp_path, scaling):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "entries"), [("qwen3", []), ("qwen2", ["all"]), ("qwen3", ["-paged_attention"])]
+    ("model_type", "entries", "logged"),
+    [
+        ("qwen3", [], "Inductor: rms_norm, rotary_embedding, silu_and_mul"),
+        ("qwen2", ["all"], "Mode: torch.compile"),
+        ("qwen3", ["-paged_attention"], "Mode: eager"),
+    ],
 )
-def test_compiled_mode_matches_transformers(tmp_path, model_type, entries):
+def test_compiled_mode_matches_transformers(tmp_path, caplog, model_type, entries, logged):
+    caplog.set_level("INFO", "corelm")
     write_tiny(tmp_path, model_type)
     settings = {"enforce_eager": False, "compilation_config": {"custom_ops": entries}}
-    assert_matches_transformers(tmp_path, max_num_batched_tokens=299, **settings)
+    llm = eager(tmp_path, dtype="float32", max_num_batched_tokens=299, **settings)
+    with torch.profiler.profile() as profile:
+        llm.generate(random_tokens(100), SamplingParams(max_tokens=1))
+    graphs_run = [event for event in profile.events() if "CompiledFxGraph" in event.name]
+    assert len(graphs_run) == (0 if logged == "Mode: eager" else 2) and logged in caplog.text
+    assert logprob_errors(llm, tmp_path)[0].max() < 2e-4
 
 
 def test_compiled_steps_neither_recompile_nor_copy_the_cache(tiny):
     llm = LLM(tiny, max_model_len=256, max_num_seqs=1000)
-    cache_shape = list(llm._engine.runner.decoder.layers[0].self_attn.attn.cache.shape)
+    cache_shape = list(llm._engine.runner.model.layers[0].self_attn.attn.cache.data.shape)
     prompts = [random_tokens(length) for length in (1, 2, 40, 100)]
     with (
         torch._dynamo.config.patch(error_on_recompile=True),

@@ -4,9 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from benchmarks.accuracy import our_logprobs
 from corelm import SamplingParams, StartError
-from corelm.model.check.kernels import named_ops
 from corelm.ops.recurrent import Recurrence
 from corelm.server.cli import check
 from tests.checkpoints import (
@@ -18,9 +16,11 @@ from tests.checkpoints import (
     edit_weights,
     logprob_errors,
     random_tokens,
+    replays,
     write_tiny,
 )
 from tests.faults import HYBRID_FAULTS, plant
+from tests.oracle import our_logprobs
 
 FAMILY = "qwen3_5_text"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -61,7 +61,7 @@ def test_every_level_matches_transformers(hybrid, isa, caplog):
 
 def test_compiled_mode(hybrid):
     llm = eager(hybrid, enforce_eager=False, max_model_len=512)
-    assert llm._engine.runner.decoder.stack.replays
+    assert replays(llm)
     with (
         torch._dynamo.config.patch(error_on_recompile=True),
         torch.profiler.profile(profile_memory=True) as profile,
@@ -108,9 +108,9 @@ def test_same_bits_after_preemption_and_over_stale_states(hybrid):
     expected = essence(eager(hybrid).generate(prompts, seeded(150)))
     llm = eager(hybrid, max_model_len=200, kv_cache_memory_bytes=220_000)
     with torch.inference_mode():
-        for _, op in named_ops(llm._engine.runner.decoder):
+        for op in llm._engine.runner.model.walk():
             if isinstance(op, Recurrence):
-                op.states.fill_(torch.nan)
+                op.cache.fill_(torch.nan)
     assert essence(llm.generate(prompts, seeded(150))) == expected
     assert llm._engine.scheduler.preemptions
 

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 
 from corelm.configs.errors import StartError
 from corelm.model.load.hub import find_model
+from tests.checkpoints import eager, edit_json
 from tests.servers import BIN, command_server, free_port
 
 COMMIT = "a" * 40
@@ -110,14 +111,49 @@ def test_each_fault_then_a_sound_download(hub, tmp_path):
         ("a/mistyped/folder", 200, "neither a folder nor a model"),
     ],
 )
-def test_an_answer_is_not_called_a_lost_network(hub, tmp_path, monkeypatch, model, status, named):
-    endpoint, hub.fault = f"http://127.0.0.1:{hub.server_port}", status
+def test_an_answer_is_not_called_a_lost_network(local_hub, tmp_path, model, status, named):
+    local_hub.fault = status
+    with pytest.raises(StartError, match=named):
+        find_model(model, None, str(tmp_path))
+
+
+@pytest.fixture
+def local_hub(hub, monkeypatch):
+    endpoint, hub.fault = f"http://127.0.0.1:{hub.server_port}", None
     template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
     monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "mamba"}, "mamba"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"intermediate_size": 10**12}, "MiB more"),
+    ],
+)
+def test_a_refusal_needs_only_the_config(local_hub, tmp_path, changes, named):
+    edit_json(local_hub.folder / "config.json", **changes)
     with pytest.raises(StartError, match=named):
-        find_model(model, None, str(tmp_path))
+        eager("some/model", download_dir=str(tmp_path / "hub"))
+    assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
+
+
+def test_offline_a_cache_needs_only_the_files_that_are_read(local_hub, tmp_path, monkeypatch):
+    for name in ("merges.txt", "vocab.json", "tokenizer.model"):
+        (local_hub.folder / name).write_text("unread")
+    cache = str(tmp_path / "hub")
+    folder = find_model("some/model", None, cache)
+    (folder / "merges.txt").unlink(missing_ok=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert eager("some/model", download_dir=cache).generate("Hi")
+    (folder / "generation_config.json").unlink()  # without it, replies would change in silence
+    with pytest.raises(StartError, match="not cached"):
+        eager("some/model", download_dir=cache)
 
 
 def test_a_compile_cache_that_cannot_be_written(tiny, tmp_path):

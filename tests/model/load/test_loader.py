@@ -93,13 +93,14 @@ def test_a_tied_config_with_a_stored_head(tiny_copy, head):
         table = "model.embed_tokens.weight"
         edit_weights(tiny_copy, lambda w: w.update({"lm_head.weight": w[table].clone()}))
     assert_matches_transformers(tiny_copy)
-    assert (eager(tiny_copy)._engine.runner.decoder.embedding is None) == (head == "equal")
+    model = eager(tiny_copy)._engine.runner.model
+    assert (model.embed_tokens.weight is model.lm_head.weight) == (head == "equal")
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
 def test_auto_dtype_keeps_weights_exact(tmp_path, stored):
-    build = plan_model(write_tiny(tmp_path, dtype=stored), EngineConfig(model=""))
-    assert build.dtype == (torch.bfloat16 if stored == torch.bfloat16 else torch.float32)
+    plan = plan_model(EngineConfig(model=str(write_tiny(tmp_path, dtype=stored))))
+    assert plan.dtype == (torch.bfloat16 if stored == torch.bfloat16 else torch.float32)
 
 
 @pytest.mark.parametrize("params", [SamplingParams(temperature=0), SamplingParams()])

@@ -9,7 +9,6 @@ import torch
 from corelm import StartError
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import MIB, Machine
-from corelm.model.check.kernels import named_ops
 from corelm.model.load.memory import Footprint, plan_cache
 from corelm.server.cli.main import main
 from tests.checkpoints import (
@@ -17,7 +16,7 @@ from tests.checkpoints import (
     write_tiny,
 )
 
-QWEN3 = Footprint(weights=1_192_099_840, block=32 * 114688, state=0)
+QWEN3 = Footprint(weights=1_192_099_840, scratch=384 * MIB, block=32 * 114688, state=0)
 
 
 def plan(free_mib, sizes=QWEN3, **settings):
@@ -28,11 +27,8 @@ def plan(free_mib, sizes=QWEN3, **settings):
 @pytest.mark.parametrize("dtype", ["auto", "int8"])
 def test_the_cache_and_the_states_keep_to_their_budget(tmp_path, model_type, dtype):
     llm = eager(write_tiny(tmp_path, model_type), kv_cache_memory_bytes=MIB, kv_cache_dtype=dtype)
-    ops = [op for _, op in named_ops(llm._engine.runner.decoder) if op.has_memory]
-    held = [
-        getattr(op, name, torch.empty(0)) for op in ops for name in ("cache", "scales", "states")
-    ]
-    assert 0.97 * MIB < sum(tensor.nbytes for tensor in held) <= MIB
+    held = sum(op.cache.nbytes for op in llm._engine.runner.model.walk() if op.cache_spec)
+    assert 0.97 * MIB < held <= MIB
 
 
 def test_states_leave_room_for_the_context_that_was_asked_for():
@@ -41,10 +37,9 @@ def test_states_leave_room_for_the_context_that_was_asked_for():
     assert plan(3000, sizes, max_model_len=12000).spare_bytes >= 0
 
 
-def test_defaults_fit_a_4_gb_machine(caplog):
+def test_defaults_fit_a_4_gb_machine():
     cache = plan(3000)
     assert 4096 < cache.max_len == cache.blocks * 32 < 8192
-    assert f"cut from 40960 to {cache.max_len}" in caplog.text
 
 
 def test_a_length_that_cannot_fit_names_one_that_can():
@@ -87,6 +82,7 @@ def test_what_was_chosen_is_used_and_logged(tiny, monkeypatch, caplog, given, th
     tokens = engine.scheduler.pool.size * 32
     assert f"Threads: {threads}." in caplog.text and torch.get_num_threads() == threads
     assert f"Context: {tokens} tokens. KV cache: {tokens} tokens" in caplog.text and tokens < 1024
+    assert f"cut from 1024 to {tokens}" in caplog.text
 
 
 def test_a_check_that_cannot_fit_is_refused(tiny, monkeypatch):

@@ -6,10 +6,18 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.quality import mixed_windows, our_divergence, reference_logprobs
 from corelm import RequestError, StartError
 from corelm.ops.runtime.kernels import load_kernels
-from tests.checkpoints import eager, edit_weights, logprob_errors, plant_outliers, write_tiny
+from tests.checkpoints import (
+    eager,
+    edit_weights,
+    logprob_errors,
+    plant_outliers,
+    replays,
+    write_tiny,
+)
+from tests.oracle import our_divergence, reference_logprobs
+from tests.texts import mixed_windows
 
 # A guard for a short text. benchmarks/quality.py makes the comparison with the peers.
 MOST_DIVERGENCE = {"int8": 0.0045, "int4": 0.2}
@@ -43,7 +51,7 @@ def test_int8_stays_near_transformers(tmp_path, caplog, model_type, options, enf
     errors, of_bfloat16 = logprob_errors(llm, folder)
     # On normal numbers, int8 rounds four times as coarsely as bfloat16: 0.68% against 0.17%.
     assert errors.mean() < 4 * of_bfloat16.mean()
-    assert "WRONG" not in caplog.text and llm._engine.runner.decoder.stack.replays
+    assert "WRONG" not in caplog.text and replays(llm)
 
 
 def test_a_wrong_quantizer_stops_the_start(tiny, monkeypatch):

@@ -7,8 +7,8 @@ import torch
 
 from corelm.configs.ops import OpConfig
 from corelm.model.sampling.bitmask import bitmask
-from corelm.ops import VocabHead
 from corelm.ops.runtime.kernels import load_kernels
+from tests.ops import build
 
 
 def packed_bits_per_weight(isa, weight):
@@ -18,7 +18,9 @@ def packed_bits_per_weight(isa, weight):
 
 
 def assert_round_trip(isa, weight):
-    rows = VocabHead(OpConfig(isa), weight).embed(torch.arange(len(weight), dtype=torch.int32))
+    rows = build.vocab_head(OpConfig(isa), weight).weight.rows(
+        torch.arange(len(weight), dtype=torch.int32)
+    )
     assert torch.equal(rows.view(torch.int32), weight.view(torch.int16).int() << 16)
 
 
@@ -70,7 +72,7 @@ HEADS = {
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("kind", HEADS)
 def test_top_logits_equal_the_full_heads_bit_for_bit(isa, dtype, kind):
-    head = VocabHead(OpConfig(isa), HEADS[kind]().to(dtype))
+    head = build.vocab_head(OpConfig(isa), HEADS[kind]().to(dtype))
     hidden = torch.randn(9, 96)
     hidden[0], hidden[1], hidden[2, 5], hidden[3] = 0, 1, 6000, hidden[3] * 1e-12
     logits, ids = head(hidden, 0)[0].sort(dim=1, descending=True, stable=True)
@@ -84,14 +86,20 @@ def test_top_logits_equal_the_full_heads_bit_for_bit(isa, dtype, kind):
 def test_the_search_never_hides_a_number_that_is_not_finite(isa, bad):
     weight, hidden = torch.randn(3000, 40).bfloat16(), torch.rand(2, 40)
     hidden[0, 3] = bad
-    assert VocabHead(OpConfig(isa), weight)(hidden, 1)[0].isfinite().tolist() == [[False], [True]]
+    assert build.vocab_head(OpConfig(isa), weight)(hidden, 1)[0].isfinite().tolist() == [
+        [False],
+        [True],
+    ]
     weight[2345, 7] = bad
-    assert VocabHead(OpConfig(isa), weight)(hidden[1:], 1)[1].item() == 2345
+    assert build.vocab_head(OpConfig(isa), weight)(hidden[1:], 1)[1].item() == 2345
 
 
 @pytest.mark.parametrize("count", [0, 3, 700, 5001])
 def test_a_masked_search_equals_the_masked_full_head(isa, count):
-    head, hidden = VocabHead(OpConfig(isa), torch.randn(5001, 96).bfloat16()), torch.randn(1, 96)
+    head, hidden = (
+        build.vocab_head(OpConfig(isa), torch.randn(5001, 96).bfloat16()),
+        torch.randn(1, 96),
+    )
     allowed = torch.randperm(5001)[:count].sort().values
     logits, order = head(hidden, 0)[0][0, allowed].sort(descending=True, stable=True)
     top_logits, top_ids = head(hidden, 20, torch.from_numpy(bitmask(allowed.tolist(), 5001))[None])

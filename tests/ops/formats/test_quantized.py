@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from corelm.configs.ops import OpConfig
-from corelm.ops import Linear, VocabHead
 from corelm.ops.formats.rounding import mixed_signs, rotate
+from tests.ops import build
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -13,7 +13,7 @@ from corelm.ops.formats.rounding import mixed_signs, rotate
 def test_the_largest_bytes_do_not_saturate(isa, bits, sign):
     """Rotated, both sides are constant, so each pair of products is as large as it can be."""
     flat = rotate(torch.ones(1, 1024))
-    linear = Linear(OpConfig(isa), (flat * mixed_signs(1024)).expand(32, -1), None, bits)
+    linear = build.linear(OpConfig(isa), (flat * mixed_signs(1024)).expand(32, -1), None, bits)
     linear.weight.balance.fill_(1)
     weight = linear.weight.rows(torch.arange(32))
     for x in (flat, rotate(torch.tensor([[1.0, 0.0]]).repeat(1, 512)), flat.repeat(20, 1)):
@@ -23,7 +23,7 @@ def test_the_largest_bytes_do_not_saturate(isa, bits, sign):
 @pytest.mark.parametrize(("bits", "most"), [(8, 0.0072), (4, 0.075)])
 def test_rounding_error_of_normal_weights(isa, bits, most):
     weight = torch.randn(70, 1000)
-    rows = Linear(OpConfig(isa), weight, None, bits).weight.rows(torch.arange(70))
+    rows = build.linear(OpConfig(isa), weight, None, bits).weight.rows(torch.arange(70))
     assert (rows - weight).norm() / weight.norm() < most
 
 
@@ -31,7 +31,7 @@ def test_rows_and_columns_of_zeros_stay_zero():
     weight, sizes = torch.randn(40, 100), torch.rand(100)
     weight[3], weight[:, 5], sizes[7] = 0, 0, 0
     for matrix in (weight, 0 * weight):
-        out = Linear(OpConfig("portable"), matrix, None, 4, sizes)(torch.randn(2, 100))
+        out = build.linear(OpConfig("portable"), matrix, None, 4, sizes)(torch.randn(2, 100))
         assert out.isfinite().all() and out[:, 3].abs().max() < 1e-20
 
 
@@ -39,9 +39,9 @@ def test_what_a_heads_rows_share_costs_no_precision(isa):
     rows, hidden = torch.randn(640, 128), torch.randn(8, 128)
     errors = []
     for weight in (rows, rows + 10 * torch.randn(128)):
-        head = VocabHead(OpConfig(isa), weight, 8)
+        head = build.vocab_head(OpConfig(isa), weight, 8)
         logits, exact = head(hidden, 0)[0], hidden @ weight.T
         assert (logits - exact).norm() < 0.05 * exact.norm()  # penalties need the level itself
-        assert (head.embed(torch.arange(640)) - weight).abs().max() < 0.1
+        assert (head.weight.rows(torch.arange(640)) - weight).abs().max() < 0.1
         errors.append((logits - exact).std(dim=1).mean())
     assert errors[1] < 1.1 * errors[0]

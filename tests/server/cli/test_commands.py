@@ -8,7 +8,11 @@ import re
 import pytest
 
 from corelm import StartError
-from corelm.ops import Linear, PagedAttention, RMSNorm, RotaryEmbedding, SiluAndMul
+from corelm.ops.activation import SiluAndMul
+from corelm.ops.attention import PagedAttention
+from corelm.ops.linear import Linear
+from corelm.ops.norms import RMSNorm
+from corelm.ops.rotary import RotaryEmbedding
 from corelm.server.cli import bench, chat, check
 from tests.checkpoints import edit_weights
 from tests.faults import plant

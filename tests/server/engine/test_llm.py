@@ -7,7 +7,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from corelm import RequestError, SamplingParams
-from corelm.model.check.kernels import named_ops
 from corelm.model.run.runner import Runner
 from tests.checkpoints import TINY_BLOCK_BYTES, eager, edit_json, essence, random_tokens
 
@@ -80,7 +79,7 @@ def test_stale_nan_in_the_cache_changes_nothing(tiny):
     prompts, budget = [random_tokens(3), random_tokens(21)], 8 * TINY_BLOCK_BYTES
     llm = eager(tiny, kv_cache_memory_bytes=budget)
     with torch.inference_mode():
-        caches = [op.cache for _, op in named_ops(llm._engine.runner.decoder) if op.has_memory]
+        caches = [op.cache.data for op in llm._engine.runner.model.walk() if op.cache_spec]
         assert [cache.fill_(math.nan).isnan().all() for cache in caches] == [True, True]
     assert llm.generate(prompts, PARAMS[0]) == eager(tiny).generate(prompts, PARAMS[0])
 

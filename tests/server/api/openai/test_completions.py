@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from benchmarks.accuracy import transformers_logprobs
-from corelm.ops import VocabHead
+from corelm.ops.vocabulary import VocabHead
 from tests.checkpoints import random_tokens
+from tests.oracle import transformers_logprobs
 
 PATH = "/v1/completions"
 
@@ -57,7 +57,7 @@ def test_what_lm_eval_sends(client, tiny, max_tokens):
 
 
 def test_prompt_logprobs_repeat_and_hold_few_rows_of_logits(client, monkeypatch):
-    head, rows = client.worker.engine.runner.decoder.lm_head, []
+    head, rows = client.worker.engine.runner.model.lm_head, []
     monkeypatch.setattr(
         head, "form", lambda op, x, k: rows.append(len(x)) or VocabHead.forward_cpu(op, x, k)
     )

@@ -1,0 +1,113 @@
+"""Runs a prompt through a whole model, checking each op and then the logits."""
+
+import math
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from corelm.configs.engine import BLOCK_SIZE, EngineConfig
+from corelm.configs.errors import StartError
+from corelm.configs.machine import MIB, Machine
+from corelm.model.check.kernels import Comparison, compare_ops
+from corelm.model.layers import CausalLM
+from corelm.model.load.loader import load_model
+from corelm.model.load.memory import (
+    FIXED_SCRATCH_BYTES,
+    LEAST_ACTIVATION_BYTES,
+    CachePlan,
+    weight_bytes,
+)
+from corelm.model.load.plan import ModelPlan
+from corelm.model.run.batch import Chunk, flatten
+
+DECODE_STEPS = 3
+SCORED_TOKENS = 256  # the last ones; whole rows of logits are large
+# By the weights' bits: several times what sound models show.
+ALLOWED_DIVERGENCE = {None: 0.01, 8: 0.05, 4: 1.0}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    comparisons: list[Comparison]
+    divergence: float  # mean KL from transformers in float32
+    reference_is_finite: bool
+    usual_limit: float
+    # transformers' own KL in bfloat16. It is measured only if ours, in bfloat16, passes the limit.
+    bfloat16_divergence: float | None
+
+    @property
+    def allowed_divergence(self) -> float:
+        return max(self.usual_limit, self.bfloat16_divergence or 0)
+
+    @property
+    def logits_agree(self) -> bool:
+        return self.divergence <= self.allowed_divergence
+
+
+@torch.inference_mode()
+def diagnose(
+    plan: ModelPlan,
+    settings: EngineConfig,
+    prompt: Sequence[int],
+    start: Callable[[ModelPlan], CausalLM],
+) -> Diagnosis:
+    """`start` must let no kernel fall back, so that the logits are those of the kernels."""
+    if len(prompt) < DECODE_STEPS + 2:
+        raise StartError(f"--prompt needs at least {DECODE_STEPS + 2} tokens")
+    _require_memory(plan)
+    torch.set_num_threads(settings.threads or Machine().threads())
+    prompt = prompt[: plan.cache.max_len]
+    blocks = range(math.ceil(len(prompt) / BLOCK_SIZE))[::-1]
+    plan = replace(plan, cache=CachePlan(len(blocks), slots=1, max_len=len(prompt)))
+    split = max(1, len(prompt) - DECODE_STEPS)
+    steps = [[Chunk(prompt[:split], 0, blocks, min(split, SCORED_TOKENS))]]
+    steps += [[Chunk([prompt[at]], at, blocks, 1)] for at in range(split, len(prompt))]
+
+    comparisons = compare_ops(plan, load_model, steps)
+    rows = sum(step[0].wanted for step in steps)
+    reference = _transformers_logits(plan, torch.float32, prompt, rows)
+    divergence, allowed = math.inf, ALLOWED_DIVERGENCE[plan.weight_bits]
+    if not any(comparison.raised for comparison in comparisons):
+        divergence = mean_divergence(reference, _our_logits(start(plan), steps))
+    in_bfloat16 = None
+    if allowed < divergence < math.inf and plan.kv_dtype == torch.bfloat16:
+        rounded = _transformers_logits(plan, torch.bfloat16, prompt, rows)
+        in_bfloat16 = mean_divergence(reference, rounded)
+    return Diagnosis(
+        comparisons, divergence, bool(reference.isfinite().all()), allowed, in_bfloat16
+    )
+
+
+def mean_divergence(reference_logits: Tensor, logits: Tensor) -> float:
+    """KL, a row at a time, because it needs float64."""
+    total = 0.0
+    for rows in zip(reference_logits, logits, strict=True):
+        expected, actual = (row.double().log_softmax(dim=0) for row in rows)
+        total += float(expected.exp() @ (expected - actual))
+    return total / len(logits)
+
+
+def _require_memory(plan: ModelPlan) -> None:
+    weights = weight_bytes(plan.declare(), plan.config.tied_head, torch.float32, None)
+    needed = weights + FIXED_SCRATCH_BYTES + LEAST_ACTIVATION_BYTES
+    if (missing := needed - Machine().free_memory()) > 0:
+        raise StartError(
+            f"the check holds the model in float32: allow {math.ceil(missing / MIB)} MiB more"
+        )
+
+
+def _our_logits(model: CausalLM, steps: Sequence[Sequence[Chunk]]) -> Tensor:
+    return model.lm_head(torch.cat([model(*flatten(chunks)) for chunks in steps]), 0)[0]
+
+
+def _transformers_logits(
+    plan: ModelPlan, dtype: torch.dtype, prompt: Sequence[int], rows: int
+) -> Tensor:
+    config = deepcopy(plan.config.source)
+    model: Any = AutoModelForCausalLM.from_pretrained(plan.folder, config=config, dtype=dtype)
+    return model(torch.tensor([prompt]), logits_to_keep=rows).logits[0]

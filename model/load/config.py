@@ -1,0 +1,84 @@
+"""From config.json to a family and its settings. What would be silently ignored is refused."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import fields
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+import corelm.model.families  # noqa: F401  (importing them registers them)
+from corelm.configs.errors import StartError, first_line
+from corelm.configs.model import COMMON_KEYS, ModelConfig, not_implemented
+from corelm.model.layers import CausalLM
+from corelm.model.load.hub import USE_UNQUANTIZED
+from corelm.model.load.overrides import apply_overrides
+
+# These bear only on training, or on transformers' own interface.
+HARMLESS_KEYS = {field.name for field in fields(PreTrainedConfig)}
+HARMLESS_KEYS |= {"attention_dropout", "initializer_range", "use_cache"}
+HARMLESS_KEYS |= {"bos_token_id", "pad_token_id"}
+
+
+def read_model_config(
+    raw: dict[str, Any], overrides: Mapping[str, Any]
+) -> tuple[type[CausalLM], ModelConfig]:
+    """Of a model with several parts, this is the text model. Overrides apply to it too."""
+    family = _family(raw | {**overrides})
+    try:
+        settings = _text_settings(raw)
+        if overrides:
+            settings = apply_overrides(settings, overrides)
+        source = AutoConfig.for_model(**deepcopy(settings))  # it writes to what it is given
+        _refuse_unread_keys(family, source)
+        config = ModelConfig.from_transformers(source)
+    except StartError:
+        raise
+    except Exception as error:  # transformers' validators raise many types
+        raise StartError(f"config.json is not valid: {first_line(error)}") from error
+    if others := sorted(set(config.layer_types) - family.layer_types):
+        raise not_implemented(f"{', '.join(others)} (use_sliding_window, layer_types)")
+    return family, config
+
+
+def _family(raw: dict[str, Any]) -> type[CausalLM]:
+    named = raw.get("architectures") or []
+    named = named if isinstance(named, list) else [named]
+    family = CausalLM.registry.get(str(raw.get("model_type")))
+    if family is None or (named and family.architectures.isdisjoint(map(str, named))):
+        raise StartError(
+            f"config.json: the architecture {named[0] if named else '(unnamed)'} with model_type "
+            f"{raw.get('model_type')} is not implemented: use a dense (not MoE) language model "
+            f"of the type {', '.join(sorted(CausalLM.registry))}"
+        )
+    if quantized := raw.get("quantization_config") or raw.get("quantization"):
+        quantized = quantized if isinstance(quantized, dict) else {"quant_method": quantized}
+        unnamed = "MLX" if "group_size" in quantized else "an unnamed method"
+        raise StartError(
+            f"this checkpoint is quantized with {quantized.get('quant_method', unnamed)}, "
+            f"which is not implemented: {USE_UNQUANTIZED}"
+        )
+    return family
+
+
+def _text_settings(raw: dict[str, Any]) -> dict[str, Any]:
+    if not raw.get("text_config"):
+        return raw
+    tied = {"tie_word_embeddings": True} if raw.get("tie_word_embeddings") else {}
+    return {"model_type": f"{raw['model_type']}_text"} | raw["text_config"] | tied
+
+
+def _refuse_unread_keys(family: type[CausalLM], source: Any) -> None:
+    """A key is architectural if transformers declares it for this model, or reads it for any."""
+    architectural = {field.name: getattr(source, field.name, None) for field in fields(source)}
+    for key in ("sliding_window", "attention_chunk_size"):
+        width = getattr(source, key, None) or source.max_position_embeddings
+        architectural[key] = width if width < source.max_position_embeddings else None
+    if not getattr(source, "is_causal", True):
+        architectural["is_causal"] = False
+    if (share := source.rope_parameters.get("partial_rotary_factor", 1)) != 1:
+        architectural["partial_rotary_factor"] = share
+    known = HARMLESS_KEYS | COMMON_KEYS | family.implemented_keys | family.harmless_keys
+    for key, value in architectural.items():
+        if value is not None and key not in known:
+            raise not_implemented(f"{key} {value}")

@@ -1,0 +1,66 @@
+"""From a plan to a checked, warm model."""
+
+import ctypes
+import logging
+import time
+from dataclasses import replace
+
+import torch
+
+from corelm.model.check.at_start import check_kernels, check_replay
+from corelm.model.layers import CausalLM, LayerStack
+from corelm.model.load.loader import load_model
+from corelm.model.load.plan import ModelPlan
+from corelm.model.run.compile import compile_layers
+from corelm.model.run.replay import ReplayingStack
+from corelm.ops.custom_op import CustomOp
+
+logger = logging.getLogger(__name__)
+
+
+@torch.inference_mode()
+def start_model(plan: ModelPlan) -> CausalLM:
+    """An op whose kernel fails the check runs natively."""
+    started = time.perf_counter()
+    wrong = check_kernels(plan)
+    logger.info("Kernels checked against native forms in %.2f s.", time.perf_counter() - started)
+    return start_unchecked(replace(plan, ops=plan.ops.without(*wrong)))
+
+
+def start_unchecked(plan: ModelPlan) -> CausalLM:
+    if plan.ops.compiled:
+        plan = _eager_if_needed(plan)
+    model = load_model(plan)
+    if plan.ops.compiled:
+        model.stack = LayerStack(model.layers, compile_layers(model))
+    if check_replay(model, plan.cache.max_len):
+        model.stack = ReplayingStack(model.layers, model.stack.run_layer)
+    _log_dispatch(model, plan)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc would keep what loading has freed
+    return model
+
+
+def _eager_if_needed(plan: ModelPlan) -> ModelPlan:
+    """The native form of an op with a cache loops over sequences, and cannot be compiled."""
+    for op in plan.declare().walk():
+        if isinstance(op, CustomOp) and op.cache_spec and not op.uses_kernel:
+            logger.warning("Native %s cannot be compiled, so the model runs eagerly.", op.name)
+            return replace(plan, ops=replace(plan.ops, compiled=False))
+    return plan
+
+
+def _log_dispatch(model: CausalLM, plan: ModelPlan) -> None:
+    runners: dict[str, set[str]] = {}
+    for op in model.walk():
+        if isinstance(op, CustomOp):
+            in_graph = plan.ops.compiled and op is not model.lm_head
+            native = "Inductor" if in_graph else "native torch"
+            runners.setdefault(f"C++ {plan.ops.isa}" if op.uses_kernel else native, set()).add(
+                op.name
+            )
+    mode = "torch.compile" if plan.ops.compiled else "eager"
+    replay = "on" if isinstance(model.stack, ReplayingStack) else "off"
+    logger.info("Mode: %s. Threads: %d. Step replay: %s.", mode, torch.get_num_threads(), replay)
+    for runner, names in sorted(runners.items()):
+        logger.info("%s: %s", runner, ", ".join(sorted(names)))

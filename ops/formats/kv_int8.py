@@ -1,0 +1,31 @@
+"""One layer's paged KV cache in int8 (csrc/attention/kv_int8.h)."""
+
+import torch
+from torch import Tensor
+
+from corelm.configs.engine import BLOCK_SIZE
+from corelm.ops.formats.kv_cache import KVCache
+from corelm.ops.formats.rounding import ROTATION, rotate, to_steps
+from corelm.ops.layer import KVSpec
+from corelm.ops.runtime.memory import untouched
+
+
+class Int8KVCache(KVCache):
+    """Each key and value is divided by `balance`, rotated, and rounded with a scale of its own."""
+
+    feature_step = ROTATION
+
+    def __init__(self, spec: KVSpec, blocks: int, dtype: torch.dtype) -> None:
+        super().__init__(spec, blocks, dtype)
+        self.scales = untouched(torch.float32, spec.kv_heads, 2, blocks, BLOCK_SIZE)
+        self.balance = torch.ones(spec.kv_heads, 2, spec.head_size)
+
+    def store(self, blocks: Tensor, offsets: Tensor, new: Tensor) -> None:
+        whole, steps = to_steps(rotate(new / self.balance), 127)
+        self.scales[:, :, blocks, offsets] = steps[..., 0].permute(1, 2, 0)
+        super().store(blocks, offsets, whole)
+
+    def fetch(self, blocks: Tensor, offsets: Tensor) -> Tensor:
+        stored = self.data[blocks, :, :, offsets].float()
+        steps = self.scales[:, :, blocks, offsets].permute(2, 0, 1)[..., None]
+        return rotate(stored * steps / ROTATION)[..., : self.head_size] * self.balance

@@ -1,0 +1,74 @@
+"""From token ids to hidden states, and from hidden states to logits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from corelm.configs.ops import OpConfig
+from corelm.ops.custom_op import CustomOp
+from corelm.ops.formats.plain import Weight
+from corelm.ops.layer import Layer
+from corelm.ops.runtime.kernels import load_kernels
+from corelm.ops.runtime.memory import short_lived
+
+
+class Embedding(Layer):
+    def __init__(self, vocab_size: int, hidden_size: int) -> None:
+        self.declare_matrix(vocab_size, hidden_size)
+
+    def load(self, weight: Weight) -> None:
+        self.weight = weight
+
+    def forward(self, token_ids: Tensor) -> Tensor:
+        return self.weight.rows(token_ids)
+
+
+@CustomOp.register("vocab_head")
+class VocabHead(CustomOp):
+    """Logits and their token ids: each row's `top_k` best, or with `top_k` 0, all in id order.
+
+    The best come first, ties go to the lower id, and NaN counts as best so that it is noticed.
+    `allowed` is an int32 bitmask [rows, vocabulary / 32]; in a top k, other tokens count as -inf.
+    """
+
+    kernel_in_both_modes = True
+
+    def __init__(self, ops: OpConfig, vocab_size: int, hidden_size: int) -> None:
+        super().__init__(ops)
+        self.kernels = load_kernels(ops.isa, False)  # the head is never part of a graph
+        self.hidden_size = hidden_size
+        self.declare_matrix(vocab_size, hidden_size, name="lm_head.weight")
+
+    def load(self, weight: Weight) -> None:
+        self.weight, self.vocab_size = weight, weight.outputs
+        self.all_ids = torch.arange(self.vocab_size, dtype=torch.int32)
+
+    @property
+    def searches(self) -> bool:
+        """Whether a top k costs less than all the logits."""
+        return self.uses_kernel and self.weight.searches
+
+    def forward_native(
+        self, hidden: Tensor, top_k: int, allowed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return self._select(self.weight.native_product(hidden), top_k, allowed)
+
+    def forward_cpu(
+        self, hidden: Tensor, top_k: int, allowed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if top_k and self.searches:
+            allowed = torch.empty(0) if allowed is None else allowed
+            return self.weight.top_logits(hidden, top_k, allowed)
+        logits = short_lived(len(hidden), self.vocab_size)
+        self.weight.multiply(logits, hidden, torch.empty(0))
+        return self._select(logits, top_k, allowed)
+
+    def _select(self, logits: Tensor, top_k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
+        if not top_k:
+            return logits, self.all_ids.expand(logits.shape)
+        if allowed is not None:
+            is_allowed = allowed[:, self.all_ids // 32] >> self.all_ids % 32 & 1
+            logits = logits.masked_fill(is_allowed == 0, -math.inf)
+        logits, ids = logits.sort(dim=1, descending=True, stable=True)
+        return logits[:, :top_k], ids[:, :top_k].int()

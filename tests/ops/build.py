@@ -1,0 +1,85 @@
+"""Single ops with given weights, as the loader would leave them."""
+
+import torch
+
+from corelm.configs.model import Rope
+from corelm.model.load.memory import new_kv_cache
+from corelm.ops.attention import PagedAttention
+from corelm.ops.formats.packed import PackedWeight, SketchedWeight
+from corelm.ops.formats.plain import PlainWeight
+from corelm.ops.formats.quantized import CentredWeight, QuantizedWeight
+from corelm.ops.linear import Linear
+from corelm.ops.norms import GemmaRMSNorm, RMSNorm, RMSNormGated
+from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
+from corelm.ops.rotary import RotaryEmbedding
+from corelm.ops.runtime.memory import untouched
+from corelm.ops.vocabulary import VocabHead
+
+
+def loaded(op, **tensors):
+    op.load(**tensors)
+    return op
+
+
+def rms_norm(ops, weight, eps):
+    return loaded(RMSNorm(ops, len(weight), eps), weight=weight)
+
+
+def gemma_rms_norm(ops, weight, eps):
+    return loaded(GemmaRMSNorm(ops, len(weight), eps), weight=weight)
+
+
+def rms_norm_gated(ops, weight, *options, **keywords):
+    return loaded(RMSNormGated(ops, len(weight), *options, **keywords), weight=weight)
+
+
+def rotary_embedding(ops, head_size, frequencies, positions, gain=1.0, is_neox_style=True):
+    rope = Rope(tuple(frequencies), gain, positions)
+    return loaded(RotaryEmbedding(ops, head_size, rope, is_neox_style))
+
+
+def plain(ops, weight):
+    return PlainWeight(weight, weight.dtype if ops.multiplies_in_bfloat16 else torch.float32)
+
+
+def linear(ops, weight, bias=None, bits=None, input_sizes=None):
+    op = Linear(ops, weight.shape[1], len(weight), bias is not None)
+    if bits:
+        return loaded(op, weight=QuantizedWeight(op.kernels, weight, bits, input_sizes), bias=bias)
+    stored = PackedWeight(op.kernels, weight) if op.uses_kernel else plain(ops, weight)
+    return loaded(op, weight=stored, bias=bias)
+
+
+def vocab_head(ops, weight, bits=None):
+    op = VocabHead(ops, *weight.shape)
+    if bits:
+        return loaded(op, weight=CentredWeight(op.kernels, weight, bits, None))
+    stored = SketchedWeight(op.kernels, weight) if op.uses_kernel else plain(ops, weight)
+    return loaded(op, weight=stored)
+
+
+def paged_attention(ops, kv_heads, head_size, blocks, dtype, balance=None):
+    op = PagedAttention(ops, kv_heads, head_size)
+    op.cache = new_kv_cache(op.cache_spec, blocks, dtype)
+    if dtype == torch.int8 and balance is not None:
+        op.cache.balance = balance
+    return op
+
+
+def with_states(op, slots):
+    op.cache = untouched(torch.float32, slots, *op.cache_spec.shape)
+    return op
+
+
+def causal_conv1d(ops, weight, slots):
+    return with_states(loaded(CausalConv1d(ops, *weight.shape), weight=weight[:, None]), slots)
+
+
+def gated_delta_rule(ops, a_log, dt_bias, key_size, value_size, slots):
+    op = GatedDeltaRule(ops, len(a_log), key_size, value_size)
+    return with_states(loaded(op, a_log=a_log, dt_bias=dt_bias), slots)
+
+
+def any_op(op_class, ops, *setup):
+    """By the function above that has the op's name, else by its own constructor."""
+    return globals().get(op_class.name, op_class)(ops, *setup)
