@@ -1,6 +1,7 @@
 """How the cache, the context and the threads fit the machine."""
 
 import mmap
+import os
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,13 @@ from corelm import StartError
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import MIB, Machine
 from corelm.model.load.memory import Footprint, plan_cache
+from corelm.model.run.batch import Chunk, flatten
 from corelm.server.cli.main import main
 from tests.checkpoints import (
     eager,
     write_tiny,
 )
+from tests.servers import memory_growth_mib
 
 QWEN3 = Footprint(weights=1_192_099_840, scratch=384 * MIB, block=32 * 114688, state=0)
 
@@ -89,3 +92,14 @@ def test_a_check_that_cannot_fit_is_refused(tiny, monkeypatch):
     monkeypatch.setattr(Machine, "free_memory", lambda _: 384 * MIB + 200_000)
     with pytest.raises(SystemExit, match="in float32: allow 1 MiB more"):
         main(["check", str(tiny), "--enforce-eager"])
+
+
+def test_the_plan_leaves_room_for_a_full_step_of_wide_layers(tmp_path, monkeypatch):
+    folder = write_tiny(tmp_path, intermediate_size=12288 * 2, max_position_embeddings=4096)
+    monkeypatch.setattr(Machine, "free_memory", lambda _: 2048 * MIB)
+    llm = eager(folder, max_num_batched_tokens=2048, kv_cache_memory_bytes=8 * MIB)
+    blocks, planned_mib = range(2048 // 32), 2048 - llm._engine.spare_bytes / MIB
+    step = flatten([Chunk([1] * 2048, 0, blocks, 1)])
+    assert (
+        384 < memory_growth_mib(os.getpid(), lambda: llm._engine.runner.model(*step)) < planned_mib
+    )
