@@ -25,6 +25,11 @@ def fused_qkv(tokens, heads, kv_heads, head_size):
     return qkv.split([heads, kv_heads, kv_heads], dim=1)
 
 
+def one_tensor():
+    """For an op with no function of its own here."""
+    yield (), [(x,) for width in (2, 14, 128, 1030) for rows in ROWS for x in layouts(rows, width)]
+
+
 def rms_norm():
     for width in (1, 7, 128, 1027):
         weight = torch.randn(width)

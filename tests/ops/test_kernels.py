@@ -28,7 +28,7 @@ def results(output):
 @pytest.mark.parametrize("name", WITH_KERNEL)
 def test_kernel_equals_native_form(name, isa):
     config, op = OpConfig(isa), CustomOp.registry[name]
-    for setup, calls in getattr(cases, name)():
+    for setup, calls in getattr(cases, name, cases.one_tensor)():
         kernel, native = (build.any_op(op, c, *setup) for c in (config, config.without(name)))
         assert kernel.uses_kernel and not native.uses_kernel
         for args in calls:
@@ -40,7 +40,7 @@ def test_kernel_equals_native_form(name, isa):
 
 @pytest.mark.parametrize("name", WITH_KERNEL)
 def test_bits_do_not_depend_on_threads(name, isa):
-    for setup, calls in getattr(cases, name)():
+    for setup, calls in getattr(cases, name, cases.one_tensor)():
         outputs = []
         for threads in (1, 5):
             torch.set_num_threads(threads)
