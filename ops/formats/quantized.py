@@ -1,4 +1,4 @@
-"""A weight matrix in 8 or 4 bits. csrc/matmul/quantized.h describes its tensors."""
+"""A weight matrix in 8 or 4 bits. csrc/quantized/quantized.h describes its tensors."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""What comes before any rounding to integers. csrc/matmul/rounding.h does the same, bit for bit."""
+"""What comes before any rounding to integers. csrc/quantized/rounding.h does the same, bit for bit."""
 
 import numpy as np
 import torch
