@@ -9,12 +9,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from corelm.configs.errors import StartError
 
 ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+POSITIVE_KEYS = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"}
+POSITIVE_KEYS |= {"num_attention_heads", "num_key_value_heads", "max_position_embeddings"}
 # The keys of config.json that ModelConfig takes care of.
-COMMON_KEYS = frozenset(
-    {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "layer_types"}
-    | {"num_attention_heads", "num_key_value_heads", "head_dim", "rms_norm_eps"}
-    | {"rope_parameters", "max_position_embeddings", "tie_word_embeddings", "eos_token_id"}
-)
+COMMON_KEYS = POSITIVE_KEYS | {"head_dim", "layer_types", "rms_norm_eps", "rope_parameters"}
+COMMON_KEYS |= {"tie_word_embeddings", "eos_token_id"}
 
 
 class Rope(NamedTuple):
@@ -41,8 +40,12 @@ class ModelConfig:
     @classmethod
     def from_transformers(cls, source: Any) -> "ModelConfig":
         heads, kv_heads = source.num_attention_heads, source.num_key_value_heads
-        if source.num_hidden_layers < 1:
-            raise not_implemented("num_hidden_layers below 1")
+        values = {key: getattr(source, key, None) for key in POSITIVE_KEYS}
+        for key, value in (values | {"rope_theta": source.rope_parameters["rope_theta"]}).items():
+            if value is not None and not (isinstance(value, int | float) and value > 0):
+                raise StartError(f"config.json: {key} must be a number above 0, not {value!r}")
+        if source.rms_norm_eps < 0:
+            raise StartError("config.json: rms_norm_eps must be at least 0")
         if heads % kv_heads:
             raise not_implemented(
                 "a num_attention_heads that is no multiple of num_key_value_heads"

@@ -23,10 +23,12 @@ class PagedAttention(CustomOp):
     kernel_in_both_modes = True
     cache: KVCache
 
-    def __init__(self, ops: OpConfig, kv_heads: int, head_size: int) -> None:
+    def __init__(
+        self, ops: OpConfig, kv_heads: int, head_size: int, scale: float | None = None
+    ) -> None:
         super().__init__(ops)
         self.cache_spec = KVSpec(kv_heads, head_size)
-        self.scale = head_size**-0.5
+        self.scale = scale or head_size**-0.5
         self._multiplies_in_bfloat16 = ops.multiplies_in_bfloat16
 
     @property

@@ -1,4 +1,4 @@
-"""What ops with a memory are told about a flat batch."""
+"""Where each row of a flat batch belongs, for the ops that have a cache."""
 
 from collections.abc import Iterator
 from itertools import pairwise

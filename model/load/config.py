@@ -1,5 +1,6 @@
 """From config.json to a family and its settings. What would be silently ignored is refused."""
 
+import logging
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import fields
@@ -12,7 +13,9 @@ from corelm.configs.errors import StartError, first_line
 from corelm.configs.model import COMMON_KEYS, ModelConfig, not_implemented
 from corelm.model.layers import CausalLM
 from corelm.model.load.hub import USE_UNQUANTIZED
-from corelm.model.load.overrides import apply_overrides
+from corelm.model.load.overrides import ROPE_BASICS, ROPE_OBJECTS, apply_overrides, has_two_ropes
+
+logger = logging.getLogger(__name__)
 
 # These bear only on training, or on transformers' own interface.
 HARMLESS_KEYS = {field.name for field in fields(PreTrainedConfig)}
@@ -27,15 +30,20 @@ def read_model_config(
     family = _family(raw | {**overrides})
     try:
         settings = _text_settings(raw)
-        if overrides:
+        if overrides or has_two_ropes(settings):
             settings = apply_overrides(settings, overrides)
         source = AutoConfig.for_model(**deepcopy(settings))  # it writes to what it is given
-        _refuse_unread_keys(family, source)
         config = ModelConfig.from_transformers(source)
+        _refuse_unread_keys(family, source)
     except StartError:
         raise
     except Exception as error:  # transformers' validators raise many types
         raise StartError(f"config.json is not valid: {first_line(error)}") from error
+    declared = {field.name for field in fields(source)} | {*ROPE_OBJECTS, *ROPE_BASICS}
+    for key in sorted(overrides.keys() - declared - raw.keys() - _text_settings(raw).keys()):
+        logger.warning("--hf-overrides: %s is no key of this model, so it changes nothing.", key)
+    if "sliding_window" not in declared and getattr(source, "sliding_window", None):
+        logger.warning("config.json: this family has no sliding_window, so it changes nothing.")
     if others := sorted(set(config.layer_types) - family.layer_types):
         raise not_implemented(f"{', '.join(others)} (use_sliding_window, layer_types)")
     return family, config
@@ -64,6 +72,8 @@ def _family(raw: dict[str, Any]) -> type[CausalLM]:
 def _text_settings(raw: dict[str, Any]) -> dict[str, Any]:
     if not raw.get("text_config"):
         return raw
+    if not isinstance(raw["text_config"], dict):
+        raise StartError("config.json: text_config must be a JSON object")
     tied = {"tie_word_embeddings": True} if raw.get("tie_word_embeddings") else {}
     return {"model_type": f"{raw['model_type']}_text"} | raw["text_config"] | tied
 
@@ -71,9 +81,8 @@ def _text_settings(raw: dict[str, Any]) -> dict[str, Any]:
 def _refuse_unread_keys(family: type[CausalLM], source: Any) -> None:
     """A key is architectural if transformers declares it for this model, or reads it for any."""
     architectural = {field.name: getattr(source, field.name, None) for field in fields(source)}
-    for key in ("sliding_window", "attention_chunk_size"):
-        width = getattr(source, key, None) or source.max_position_embeddings
-        architectural[key] = width if width < source.max_position_embeddings else None
+    if (architectural.get("sliding_window") or 0) >= source.max_position_embeddings:
+        del architectural["sliding_window"]
     if not getattr(source, "is_causal", True):
         architectural["is_causal"] = False
     if (share := source.rope_parameters.get("partial_rotary_factor", 1)) != 1:

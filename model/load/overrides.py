@@ -1,13 +1,25 @@
-"""Lays --hf-overrides over config.json, as if the checkpoint had been saved with those values."""
+"""Lays --hf-overrides over config.json, as if the checkpoint had been saved with those values.
+
+RoPE settings that were added to the file by hand, in the other spelling, are merged likewise.
+"""
 
 from collections.abc import Mapping
 from typing import Any
+
+from corelm.configs.errors import StartError
 
 # transformers 4 saves RoPE's settings under the first name and beside it, 5 all under the second.
 ROPE_OBJECTS = ("rope_scaling", "rope_parameters")
 ROPE_BASICS = ("rope_theta", "partial_rotary_factor")  # these outlive a change of scaling
 # transformers 5 also saves layer_types, which would overrule the keys that it follows from.
 LAYER_TYPE_SOURCES = {"use_sliding_window", "max_window_layers", "full_attention_interval"}
+LAYER_TYPE_SOURCES |= {"num_hidden_layers"}
+
+
+def has_two_ropes(settings: Mapping[str, Any]) -> bool:
+    """transformers would then drop one of them, and its base with it, without a word."""
+    others = (settings.get(key) for key in ("rope_scaling", *ROPE_BASICS))
+    return bool(settings.get("rope_parameters")) and any(others)
 
 
 def apply_overrides(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,24 +29,35 @@ def apply_overrides(settings: dict[str, Any], overrides: Mapping[str, Any]) -> d
     merged = settings | overrides
     if overrides.keys() & LAYER_TYPE_SOURCES and "layer_types" not in overrides:
         merged.pop("layer_types", None)
-    if overrides.keys() & {*ROPE_OBJECTS, *ROPE_BASICS}:
+    if overrides.keys() & {*ROPE_OBJECTS, *ROPE_BASICS} or has_two_ropes(settings):
         merged = {k: v for k, v in merged.items() if k not in (*ROPE_OBJECTS, *ROPE_BASICS)}
         merged["rope_parameters"] = _merged_rope(settings, overrides)
     return merged
 
 
 def _merged_rope(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    old, new = _rope_of(settings), _rope_of(overrides)
+    old, new = _rope_of(settings, "config.json"), _rope_of(overrides, "--hf-overrides")
     is_cleared = any(name in overrides and not overrides[name] for name in ROPE_OBJECTS)
-    if is_cleared or new.get("rope_type", old.get("rope_type")) != old.get("rope_type"):
+    rope = _laid_over(old, {"rope_type": "default"} | new if is_cleared else new)
+    if new.get("factor", 1) != 1 and rope.get("rope_type", "default") == "default":
+        raise StartError("--hf-overrides: a factor for RoPE needs a rope_type, such as yarn")
+    return rope
+
+
+def _rope_of(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """RoPE's settings in transformers 5's spelling, however they were written."""
+    scaling, parameters = (dict(settings.get(name) or {}) for name in ROPE_OBJECTS)
+    for spelling in (scaling, parameters):
+        if "type" in spelling:
+            spelling.setdefault("rope_type", spelling.pop("type"))
+    rope = _laid_over(parameters, scaling)
+    for key in ROPE_BASICS:
+        if (value := settings.get(key)) is not None and rope.setdefault(key, value) != value:
+            raise StartError(f"{source} gives {key} as both {value} and {rope[key]}: keep one")
+    return rope
+
+
+def _laid_over(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    if new.get("rope_type", old.get("rope_type")) != old.get("rope_type"):
         old = {key: old[key] for key in ROPE_BASICS if key in old}
     return old | new
-
-
-def _rope_of(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """RoPE's settings in transformers 5's spelling, however they were written."""
-    rope = {key: settings[key] for key in ROPE_BASICS if settings.get(key) is not None}
-    rope |= settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if "type" in rope:
-        rope.setdefault("rope_type", rope.pop("type"))
-    return rope

@@ -33,7 +33,6 @@ def compile_layers(model: CausalLM) -> Callable[..., Stream]:
             f"torch.compile failed ({first_line(error)}): use --enforce-eager, delete "
             f"{cache_folder()}, or set TORCHINDUCTOR_CACHE_DIR to a folder with room"
         ) from error
-    _tape_generated_code()
     return run_layer
 
 
@@ -52,6 +51,9 @@ def _compile(model: CausalLM) -> Callable[..., Stream]:
     }
     settings: dict[str, Any] = {"dynamic": False, "isolate_recompiles": True, "options": options}
     graph = torch.compile(_forward, **settings)
+    # A step that none of these graphs fits compiles another, which a tape must see too.
+    if _tape_generated_code not in torch._dynamo.callback_handler.end_callbacks:
+        torch._dynamo.on_compile_end(_tape_generated_code)
 
     def run_layer(
         layer: Layer, x: Tensor, residual: Tensor, layout: BatchLayout, rows: Rows = ALL_ROWS
@@ -71,7 +73,7 @@ def _compile(model: CausalLM) -> Callable[..., Stream]:
     return run_layer
 
 
-def _tape_generated_code() -> None:
+def _tape_generated_code(_: object) -> None:
     """Lets a tape see Inductor's kernels, by wrapping them in the modules that it generated.
 
     Their names are no public interface, so pyproject.toml admits only the torch that is tested.

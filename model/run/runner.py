@@ -23,7 +23,7 @@ class Job:
 
     chunk: Chunk
     sampler: Sampler
-    # The known tokens that follow the wanted rows. Each row beyond them can give a new token.
+    # Prompt tokens to score, for prompt_logprobs. The wanted rows after theirs give new tokens.
     targets: Sequence[int] = ()
     draft: Sequence[int] = ()  # the guesses that end the chunk; a wrong one voids the rows after it
     allowed: Sequence[Bitmask | None] = ()  # for each new token; none is empty
@@ -70,7 +70,10 @@ class Runner:
     def _logits(
         self, hidden: Tensor, needs: list[int], masks: list[Bitmask | None]
     ) -> Iterator[tuple[Floats, Ids]]:
-        """Each row's logits by rising id: all where it needs 0, else at least the best it needs."""
+        """Each row's logits and their ids, in id order.
+
+        A row gets at least the `needs` best, or all of them if its `needs` is 0.
+        """
         head = self.model.lm_head
         if head.searches and needs and min(needs) > 0 and max(needs) < head.vocab_size:
             allowed = None

@@ -1,4 +1,4 @@
-"""What comes before any rounding to integers. csrc/quantized/rounding.h does the same, bit for bit."""
+"""The rotation and scaling of all quantization. csrc/quantized/rounding.h has the same bits."""
 
 import numpy as np
 import torch

@@ -13,8 +13,8 @@ MOST_HEAP_BYTES = 12 << 20
 def reserve(size: int, huge_bytes: int = 0) -> Tensor:
     """`size` bytes that take up memory only once written. The first `huge_bytes` get huge pages."""
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    # Unasked, some systems would give each of the cache's many streams a huge page of its own.
-    # This is only advice: a kernel without huge pages refuses it, which is harmless.
+    # The KV cache is first written at many distant places. With huge pages on by default, each
+    # would take 2 MiB at once. A kernel without huge pages refuses this advice, which is harmless.
     for length, advice in ((size, mmap.MADV_NOHUGEPAGE), (huge_bytes, mmap.MADV_HUGEPAGE)):
         with suppress(OSError):
             region.madvise(advice, 0, length)

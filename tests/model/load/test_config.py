@@ -79,10 +79,35 @@ def test_any_key_that_transformers_declares_must_be_listed(monkeypatch):
         read_model_config(TINY | {"model_type": "llama", "mlp_bias": True}, {})
 
 
-@pytest.mark.parametrize("change", [{"is_causal": False}, {"attention_chunk_size": 64}], ids=str)
-def test_keys_that_transformers_reads_for_any_model(change):
-    with pytest.raises(StartError, match=f"asks for {min(change)}"):
-        read_model_config(TINY | {"model_type": "llama"} | change, {})
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("is_causal", False),
+        ("vocab_size", 0),
+        ("num_key_value_heads", 0),
+        ("max_position_embeddings", 0),
+        ("rope_theta", 0),
+        ("rms_norm_eps", -1.0),
+        ("text_config", "x"),
+    ],
+)
+def test_a_value_that_cannot_work_is_named(key, value):
+    with pytest.raises(StartError, match=f"config.json.* {key}"):
+        read_model_config(TINY | {"model_type": "llama", key: value}, {})
+
+
+def test_a_key_without_effect_is_logged(caplog):
+    read_model_config(TINY | {"model_type": "llama", "sliding_window": 8}, {"rope_thetaa": 1})
+    assert "no sliding_window" in caplog.text and "rope_thetaa is no key" in caplog.text
+
+
+def test_rope_settings_added_by_hand():
+    _, edited = read_model_config(saved(5, 5000, None) | {"rope_scaling": OLD_YARN}, {})
+    assert edited.rope == read_model_config(saved(5, 5000, YARN), {})[1].rope
+    with pytest.raises(StartError, match="rope_theta as both 70 and 5000"):
+        read_model_config(saved(5, 5000, None) | {"rope_theta": 70}, {})
+    with pytest.raises(StartError, match="needs a rope_type"):
+        read_model_config(saved(5, 5000, None), {"rope_scaling": {"factor": 4.0}})
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])

@@ -41,12 +41,13 @@ LATE_CHANGES = {
     "item": lambda x, positions: x * 2 if positions[-1] >= 16 else x,
     "tolist": lambda x, positions: x * 2 if positions.tolist()[-1] >= 16 else x,
     "numpy": lambda x, positions: x * 2 if positions.numpy()[-1] >= 16 else x,
-    "in a wide batch": lambda x, positions: x * 2 if len(x) > 2 else x,
+    "in a wide batch": lambda x, positions: x * 2 if len(x) > 40 else x,
 }
 
 
 @pytest.mark.parametrize(
-    ("change", "enforce_eager"), [*((name, True) for name in LATE_CHANGES), ("item", False)]
+    ("change", "enforce_eager"),
+    [*((name, True) for name in LATE_CHANGES), ("item", False), ("in a wide batch", False)],
 )
 def test_a_step_in_which_torch_computes_is_not_replayed(deep, monkeypatch, change, enforce_eager):
     real, late = Qwen3Attention.forward, LATE_CHANGES[change]
@@ -54,7 +55,10 @@ def test_a_step_in_which_torch_computes_is_not_replayed(deep, monkeypatch, chang
         Qwen3Attention, "forward", lambda op, x, layout: late(real(op, x, layout), layout.positions)
     )
     llm = eager(deep, enforce_eager=enforce_eager, enable_prefix_caching=False)
-    prompts, params = [[1], [2], [3]], SamplingParams(max_tokens=30, seed=1, logprobs=2)
+    prompts, params = (
+        [[token] for token in range(48)],
+        SamplingParams(max_tokens=20, seed=1, ignore_eos=True),
+    )
     served, model = llm.generate(prompts, params), llm._engine.runner.model
     assert replays(llm) == (change == "in a wide batch")
     model.stack = LayerStack(model.layers, model.stack.run_layer)
