@@ -12,6 +12,8 @@ from corelm.ops.layer import Layer
 from corelm.ops.runtime.kernels import load_kernels
 from corelm.ops.runtime.memory import short_lived
 
+NO_MASK = torch.empty(0)
+
 
 class Embedding(Layer):
     def __init__(self, vocab_size: int, hidden_size: int) -> None:
@@ -30,6 +32,7 @@ class VocabHead(CustomOp):
 
     The best come first, ties go to the lower id, and NaN counts as best so that it is noticed.
     `allowed` is an int32 bitmask [rows, vocabulary / 32]; in a top k, other tokens count as -inf.
+    A weight that `rescores` gives its full precision to the best allowed and all `required` tokens.
     """
 
     kernel_in_both_modes = True
@@ -50,24 +53,26 @@ class VocabHead(CustomOp):
         return self.uses_kernel and self.weight.searches
 
     def forward_native(
-        self, hidden: Tensor, top_k: int, allowed: Tensor | None = None
+        self, hidden: Tensor, top_k: int, allowed: Tensor = NO_MASK, required: Tensor = NO_MASK
     ) -> tuple[Tensor, Tensor]:
-        return self._select(self.weight.native_product(hidden), top_k, allowed)
+        logits = self.weight.native_product(hidden)
+        self.weight.rescore(logits, hidden, allowed, required)
+        return self._select(logits, top_k, allowed)
 
     def forward_cpu(
-        self, hidden: Tensor, top_k: int, allowed: Tensor | None = None
+        self, hidden: Tensor, top_k: int, allowed: Tensor = NO_MASK, required: Tensor = NO_MASK
     ) -> tuple[Tensor, Tensor]:
         if top_k and self.searches:
-            allowed = torch.empty(0) if allowed is None else allowed
             return self.weight.top_logits(hidden, top_k, allowed)
         logits = short_lived(len(hidden), self.vocab_size)
         self.weight.multiply(logits, hidden, torch.empty(0))
+        self.weight.rescore(logits, hidden, allowed, required)
         return self._select(logits, top_k, allowed)
 
-    def _select(self, logits: Tensor, top_k: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _select(self, logits: Tensor, top_k: int, allowed: Tensor) -> tuple[Tensor, Tensor]:
         if not top_k:
             return logits, self.all_ids.expand(logits.shape)
-        if allowed is not None:
+        if len(allowed):
             is_allowed = allowed[:, self.all_ids // 32] >> self.all_ids % 32 & 1
             logits = logits.masked_fill(is_allowed == 0, -math.inf)
         logits, ids = logits.sort(dim=1, descending=True, stable=True)

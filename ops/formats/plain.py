@@ -1,5 +1,7 @@
 """What every format of a weight matrix offers, and the format in which a weight is loaded."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ class Weight:
     inputs: int
     # Whether it has `top_logits`, which finds the largest results without computing them all.
     searches = False
+    rescores = False  # whether its product is rough until `rescore` has run
 
     def native_product(self, x: Tensor) -> Tensor:
         """x @ weight.T in torch. This is the specification of `multiply`."""
@@ -29,6 +32,16 @@ class Weight:
     def top_logits(self, x: Tensor, top_k: int, allowed: Tensor) -> tuple[Tensor, Tensor]:
         """As VocabHead returns them. An empty `allowed` allows every token."""
         raise NotImplementedError
+
+    def rescore(self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor) -> None:
+        """Completes, in place, the best logits, the best `wanted` ones, and all `required` ones.
+
+        Those are bitmasks, or empty.
+        """
+
+    def for_kernels(self, kernels: Any) -> "Weight":
+        """The same weight in a layout that has `multiply`."""
+        return self
 
 
 class PlainWeight(Weight):

@@ -6,41 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corelm.configs.errors import StartError
 from corelm.ops.formats.plain import SLICE, Weight
 from corelm.ops.formats.rounding import (
+    CHUNK,
+    HADAMARD,
     ROTATION,
-    balance,
-    column_sizes,
-    mixed_signs,
+    check_rounding,
     rotate,
     to_steps,
+    weight_balance,
 )
 from corelm.ops.runtime.memory import reserve
 
-PANEL, CHUNK, STREAMS = 32, 256, 4
-HADAMARD = rotate(torch.eye(ROTATION))
-# Twice what rounding to so many bits costs, as a share of a row's length.
-MOST_ERROR = {8: 0.02, 4: 0.18}
+PANEL, STREAMS = 32, 4
+MOST_ERROR = {8: 0.02, 4: 0.18}  # twice what rounding to so many bits costs
 
 
 class QuantizedWeight(Weight):
-    """`weight - centre`. Its product rounds x to int8 too. Both forms read the same bytes."""
+    """Its product rounds x to int8 too. Both forms read the same bytes."""
 
-    def __init__(
-        self,
-        kernels: Any,
-        weight: Tensor,
-        bits: int,
-        input_sizes: Tensor | None,
-        centre: Tensor | None = None,
-    ) -> None:
+    def __init__(self, kernels: Any, weight: Tensor, bits: int, input_sizes: Tensor | None) -> None:
         self.kernels, self.bits = kernels, bits
         self.outputs, self.inputs = _, inputs = weight.shape
-        input_sizes = torch.ones(inputs) if input_sizes is None else input_sizes
-        centre = torch.zeros(inputs) if centre is None else centre
-        weight_sizes = column_sizes(weight, centre, input_sizes)
-        self.balance = balance(input_sizes, weight_sizes) * mixed_signs(inputs)
+        self.balance = weight_balance(weight, input_sizes)
         panels, blocks = math.ceil(self.outputs / PANEL), math.ceil(inputs / ROTATION)
         self._stream_bytes = panels * PANEL * blocks * ROTATION * bits // 8 // STREAMS
         size = STREAMS * kernels.stream_stride(self._stream_bytes)
@@ -49,8 +37,8 @@ class QuantizedWeight(Weight):
         self.groups = torch.empty(groups, dtype=torch.uint8)
         self.scales = torch.empty(panels, math.ceil(inputs / CHUNK), PANEL)
         tensors = self.codes, self.groups, self.scales, self.balance
-        kernels.quantize_weight(*tensors, weight.contiguous(), centre)
-        self._check_against(weight, centre)
+        kernels.quantize_weight(*tensors, weight.contiguous())
+        check_rounding(self, weight, self.balance, MOST_ERROR[bits])
 
     def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
         self.kernels.integer_linear(
@@ -83,39 +71,3 @@ class QuantizedWeight(Weight):
         whole = codes.flatten(2).unflatten(2, (-1, ROTATION)) - 128.0
         scales = self.scales.transpose(1, 2)[panels, columns]
         return whole, scales.repeat_interleave(CHUNK // ROTATION, 2)[..., : whole.shape[2], None]
-
-    def _check_against(self, weight: Tensor, centre: Tensor) -> None:
-        """The native form would repeat a fault of the quantizer, so it is checked here."""
-        ids = torch.linspace(0, self.outputs - 1, 12).int()
-        exact = (weight[ids] - centre) / self.balance
-        errors = (self.rows(ids) / self.balance - exact).norm(dim=1)
-        if (errors > MOST_ERROR[self.bits] * exact.norm(dim=1) + 1e-20).any():
-            raise StartError(
-                f"rounding a weight to {self.bits} bits went wrong: try --isa portable, or leave "
-                "--quantization out. Please report this, with your CPU and model."
-            )
-
-
-class CentredWeight(Weight):
-    """For a vocabulary, whose rows have much in common. That part is rounded apart from the rest,
-    so its error moves all of a token's logits alike, and leaves their softmax unchanged.
-    """
-
-    def __init__(self, kernels: Any, weight: Tensor, bits: int, input_sizes: Tensor | None) -> None:
-        self.outputs, self.inputs = weight.shape
-        # Any row near the mean will do. numpy's bits do not depend on the number of threads.
-        self.centre = torch.from_numpy(weight[::32].float().numpy().mean(axis=0))
-        self.shared = QuantizedWeight(kernels, self.centre[None], bits, input_sizes)
-        self.rest = QuantizedWeight(kernels, weight, bits, input_sizes, self.centre)
-
-    def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
-        shift = out.new_empty(len(out), 1)
-        self.shared.multiply(shift, x, torch.empty(0))
-        self.rest.multiply(out, x, bias)
-        out += shift
-
-    def native_product(self, x: Tensor) -> Tensor:
-        return self.rest.native_product(x) + self.shared.native_product(x)
-
-    def rows(self, ids: Tensor) -> Tensor:
-        return self.rest.rows(ids) + self.centre

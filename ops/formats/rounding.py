@@ -5,9 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from corelm.ops.formats.plain import slices
+from corelm.configs.errors import StartError
+from corelm.ops.formats.plain import Weight, slices
 
 ROTATION = 64
+CHUNK = 256  # inputs that share a scale
 LEAST_SIZE = 1e-18  # stands in for a size of zero, so that dividing by it is safe
 
 
@@ -18,6 +20,9 @@ def rotate(x: Tensor) -> Tensor:
         a, b = x.unflatten(-1, (x.shape[-1] // (2 * gap), 2, gap)).unbind(-2)
         x = torch.stack([a + b, a - b], dim=-2).flatten(-3)
     return x
+
+
+HADAMARD = rotate(torch.eye(ROTATION))
 
 
 def mixed_signs(count: int) -> Tensor:
@@ -33,15 +38,42 @@ def to_steps(x: Tensor, most: int, bound_pairs: bool = False) -> tuple[Tensor, T
     return (x * step.reciprocal()).round(), step + largest * 0
 
 
-def balance(x_sizes: Tensor, w_sizes: Tensor) -> Tensor:
+def balance(x_sizes: Tensor, w_sizes: Tensor, power: float = 0.5) -> Tensor:
     """Factors f for which (x * f) . (w / f) loses least to rounding, given each feature's size.
 
     Both sides come out the same however a checkpoint has shared a feature's scale between them.
     The floor is for features that turn out larger than their estimate.
+    At a `power` of 0.5 both sides are equally uneven, and at 0 the weights are even.
     """
     share = (x_sizes * w_sizes).numpy()
     share = share + 0.05 * share.mean(axis=-1, keepdims=True) + LEAST_SIZE**2
-    return (w_sizes / torch.from_numpy(share).sqrt()).clamp(min=LEAST_SIZE)
+    return (w_sizes / torch.from_numpy(share) ** power).clamp(min=LEAST_SIZE)
+
+
+def check_rounding(
+    rounded: Weight, weight: Tensor, factors: Tensor, most_error: float, centre: Tensor | float = 0
+) -> None:
+    """An op's native form would repeat a fault of the quantizer's kernels, so a few rows are
+    compared here. `most_error` is a share of a row's length."""
+    ids = torch.linspace(0, len(weight) - 1, 12).int()
+    errors = ((rounded.rows(ids) - weight[ids]) / factors).norm(dim=1)
+    if (errors > most_error * ((weight[ids] - centre) / factors).norm(dim=1) + 1e-20).any():
+        raise StartError(
+            "rounding a weight went wrong: try --isa portable, or leave "
+            "--quantization out. Please report this, with your CPU and model."
+        )
+
+
+def weight_balance(
+    weight: Tensor, input_sizes: Tensor | None, centre: Tensor | None = None, power: float = 0.5
+) -> Tensor:
+    """`balance` for the product with `weight - centre`, with fixed random signs."""
+    inputs = weight.shape[1]
+    input_sizes = torch.ones(inputs) if input_sizes is None else input_sizes
+    weight_sizes = column_sizes(
+        weight, torch.zeros(inputs) if centre is None else centre, input_sizes
+    )
+    return balance(input_sizes, weight_sizes, power) * mixed_signs(inputs)
 
 
 # These sums are numpy's, whose bits do not depend on the number of threads.

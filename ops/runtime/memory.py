@@ -1,5 +1,6 @@
 """Memory for weights, caches and logits, which counts only once it is written."""
 
+import ctypes
 import math
 import mmap
 from contextlib import suppress
@@ -32,3 +33,9 @@ def short_lived(*shape: int) -> Tensor:
     """In float32. A large one stays off the heap, which would keep many freed copies of it."""
     is_large = 4 * math.prod(shape) > MOST_HEAP_BYTES
     return untouched(torch.float32, *shape, huge_pages=True) if is_large else torch.empty(shape)
+
+
+def release_freed_memory() -> None:
+    """glibc would keep it for later."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -4,10 +4,12 @@ import torch
 
 from corelm.configs.model import Rope
 from corelm.model.load.memory import new_kv_cache
+from corelm.model.load.quantizing import FORMATS
 from corelm.ops.attention import PagedAttention
+from corelm.ops.formats.codebook_rounding import round_to_nearest
 from corelm.ops.formats.packed import PackedWeight, SketchedWeight
 from corelm.ops.formats.plain import PlainWeight
-from corelm.ops.formats.quantized import CentredWeight, QuantizedWeight
+from corelm.ops.formats.scanned_head import round_head
 from corelm.ops.linear import Linear
 from corelm.ops.norms import GemmaRMSNorm, RMSNorm, RMSNormGated
 from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
@@ -42,10 +44,21 @@ def plain(ops, weight):
     return PlainWeight(weight, weight.dtype if ops.multiplies_in_bfloat16 else torch.float32)
 
 
+def for_op(op, weight):
+    return weight.for_kernels(op.kernels) if op.uses_kernel else weight
+
+
+def quantized(op, weight, bits, input_sizes):
+    """The bits "stored 4" mean the format of a calibrated int4 checkpoint."""
+    if bits == "stored 4":
+        return round_to_nearest(op.kernels, weight, 4, input_sizes)
+    return FORMATS[bits](op.kernels, weight, bits, input_sizes)
+
+
 def linear(ops, weight, bias=None, bits=None, input_sizes=None):
     op = Linear(ops, weight.shape[1], len(weight), bias is not None)
     if bits:
-        return loaded(op, weight=QuantizedWeight(op.kernels, weight, bits, input_sizes), bias=bias)
+        return loaded(op, weight=for_op(op, quantized(op, weight, bits, input_sizes)), bias=bias)
     stored = PackedWeight(op.kernels, weight) if op.uses_kernel else plain(ops, weight)
     return loaded(op, weight=stored, bias=bias)
 
@@ -53,7 +66,7 @@ def linear(ops, weight, bias=None, bits=None, input_sizes=None):
 def vocab_head(ops, weight, bits=None):
     op = VocabHead(ops, *weight.shape)
     if bits:
-        return loaded(op, weight=CentredWeight(op.kernels, weight, bits, None))
+        return loaded(op, weight=for_op(op, round_head(op.kernels, weight, None)))
     stored = SketchedWeight(op.kernels, weight) if op.uses_kernel else plain(ops, weight)
     return loaded(op, weight=stored)
 

@@ -83,6 +83,7 @@ def linear():
             yield (weight,), calls
             yield (weight, torch.randn(outputs)), calls
             yield (weight, None, 8), calls
+            yield (weight, torch.randn(outputs), 5 if inputs % 3 == 1 else "stored 4"), calls
             yield (weight, torch.randn(outputs), 4, torch.rand(inputs)), calls
 
 

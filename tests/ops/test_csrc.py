@@ -10,6 +10,7 @@ CSRC = Path("ops/csrc").resolve()
 MAY_ALSO_INCLUDE = {
     "quantized": {"matmul"},
     "attention": {"matmul", "quantized"},
+    "codebook": {"matmul", "quantized"},
     "head": {"matmul", "quantized"},
 }
 

@@ -49,7 +49,7 @@ def test_bits_do_not_depend_on_threads(name, isa):
         assert all(map(torch.equal, *outputs))
 
 
-@pytest.mark.parametrize("bits", [None, 8, 4])
+@pytest.mark.parametrize("bits", [None, 8, 5, 4, "stored 4"])
 @pytest.mark.parametrize("dtype", cases.DTYPES)
 def test_a_row_of_a_product_has_the_same_bits_in_any_batch(isa, dtype, bits):
     linear = build.linear(OpConfig(isa), torch.randn(70, 601).to(dtype), torch.randn(70), bits)

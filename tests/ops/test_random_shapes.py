@@ -61,7 +61,7 @@ def test_ops_on_rows(isa, rng):
 @given(rng=RANDOM)
 def test_products(isa, rng):
     outputs, inputs = 16 + size(rng, 200), 16 + size(rng, 1200)
-    x, bits = strided(rng, size(rng, 260) - 1, inputs), rng.choice([None, 8, 4])
+    x, bits = strided(rng, size(rng, 260) - 1, inputs), rng.choice([None, 8, 5, 4, "stored 4"])
     weight = strided(rng, outputs, inputs).to(rng.choice(DTYPES))
     check(isa, Linear, (weight, rng.choice([None, torch.randn(outputs)]), bits), (x,))
     allowed = torch.randint(1 << 31, (len(x), -(-outputs // 32)), dtype=torch.int32)

@@ -42,3 +42,11 @@ inline Words zip_first(Bytes a, Bytes b) {
 inline Words zip_last(Bytes a, Bytes b) {
   return Words(_mm256_unpackhi_epi8(__m256i(a), __m256i(b)));
 }
+
+inline Ints dot_byte_pairs(Bytes a, Bytes b, Ints sum) {
+  return Ints(Halves(sum) + Halves(_mm256_maddubs_epi16(__m256i(a), __m256i(b))));
+}
+
+inline Bytes look_up(Bytes table, Bytes indices) {
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}

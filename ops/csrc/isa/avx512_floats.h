@@ -30,3 +30,11 @@ inline Words zip_first(Bytes a, Bytes b) {
 inline Words zip_last(Bytes a, Bytes b) {
   return Words(_mm512_unpackhi_epi8(__m512i(a), __m512i(b)));
 }
+
+inline Ints dot_byte_pairs(Bytes a, Bytes b, Ints sum) {
+  return Ints(Halves(sum) + Halves(_mm512_maddubs_epi16(__m512i(a), __m512i(b))));
+}
+
+inline Bytes look_up(Bytes table, Bytes indices) {
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}

@@ -2,6 +2,8 @@
 #pragma once
 #include "avx512_floats.h"
 
+#define CORELM_QUAD_DOT
+
 // With the intrinsics, GCC moves sums between registers at every other step.
 inline Ints dot_pairs(Shorts a, Shorts b, Ints sum) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

@@ -51,3 +51,13 @@ inline Words zip_last(Bytes a, Bytes b) {
   return Words(
       __builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31));
 }
+
+// Per 16-bit lane, sum plus the dot product of two uint8 (a) and two int8 (b). The dot product must
+// fit in 16 bits. The addition may wrap round.
+inline Ints dot_byte_pairs(Bytes a, Bytes b, Ints sum) {
+  const Halves even = (Halves(a) & 255) * Halves(Shorts(Halves(b) << 8) >> 8);
+  return Ints(Halves(sum) + even + (Halves(a) >> 8) * Halves(Shorts(b) >> 8));
+}
+
+// table[index] for each byte. Indices are below 16, and the table repeats every 16 bytes.
+inline Bytes look_up(Bytes table, Bytes indices) { return __builtin_shuffle(table, indices); }

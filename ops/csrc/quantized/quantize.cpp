@@ -83,17 +83,16 @@ void write_codes(const Quantized& target, int64_t panel, int vector, int64_t sta
 
 // Quantizes one chunk of one vector's columns. Padding columns repeat the last row.
 template <class Stored>
-void quantize_chunk(const Quantized& target, const Stored* weight, const float* centre,
-                    int64_t outputs, int64_t panel, int vector, int64_t chunk) {
+void quantize_chunk(const Quantized& target, const Stored* weight, int64_t outputs, int64_t panel,
+                    int vector, int64_t chunk) {
   const int64_t start = chunk * kChunk, size = target.chunk_size(chunk);
   Floats values[kChunk], largest{}, zero_if_finite{};
   for (int lane = 0; lane < kLanes; lane++) {
     const int64_t output = std::min(panel * kPanel + vector * kLanes + lane, outputs - 1);
     const Stored* row = weight + output * target.inputs + start;
     float rotated[kChunk];
-    fill_rotated(rotated, std::min(size, target.inputs - start), [&](int64_t i) {
-      return (widen(row[i]) - centre[start + i]) / target.balance[start + i];
-    });
+    fill_rotated(rotated, std::min(size, target.inputs - start),
+                 [&](int64_t i) { return widen(row[i]) / target.balance[start + i]; });
     for (int i = 0; i < size; i++) values[i][lane] = rotated[i];
   }
   for (int i = 0; i < size; i++)
@@ -110,17 +109,15 @@ void quantize_chunk(const Quantized& target, const Stored* weight, const float* 
 
 // codes, groups, scales and balance together are one weight, as quantized.h lays it out.
 void quantize_weight(const Output& codes, const Output& groups, const Output& scales,
-                     const Tensor& balance, const Tensor& weight, const Tensor& centre) {
+                     const Tensor& balance, const Tensor& weight) {
   const int64_t outputs = weight.rows();
-  require(weight.has_shape({outputs, balance.width()}) && centre.has_shape({balance.width()}),
-          "quantize_weight: shapes do not agree");
-  const float* middle = centre.dense<float>();
+  require(weight.has_shape({outputs, balance.width()}), "quantize_weight: shapes do not agree");
   const Quantized target(codes, groups, scales, balance, outputs);
   const auto run = [&](const auto* rows) {
     parallel_for(target.panels, [&](int64_t panel) {
       for (int vector = 0; vector < kPanelVectors; vector++)
         for (int64_t chunk = 0; chunk < target.chunks; chunk++)
-          quantize_chunk(target, rows, middle, outputs, panel, vector, chunk);
+          quantize_chunk(target, rows, outputs, panel, vector, chunk);
     });
   };
   if (weight.holds<Bf16>())

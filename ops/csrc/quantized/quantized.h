@@ -61,7 +61,6 @@ struct Int4Lines {
  private:
   // No product exceeds 255, so one 16-bit multiplication scales two nibbles at once.
   ALWAYS_INLINE void take_group(int shift, const auto& use) const {
-    using Halves = uint16_t __attribute__((vector_size(sizeof(Bytes))));
     Words steps[kPanelVectors], lows[kPanelVectors];
     UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) {
       const Words group = load<Words>(groups + v * sizeof(Words)) >> shift;

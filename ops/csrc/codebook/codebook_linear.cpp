@@ -1,0 +1,226 @@
+// Linear on a codebook weight. Its dot products are exact integers, and its chunks are added in
+// order without fused arithmetic, so the result has the same bits on every instruction set.
+#include "codebook/codebook.h"
+#include "matmul/row_blocks.h"
+#include "registry.h"
+
+namespace {
+
+constexpr int kBlockLines = kRotation / 4;
+constexpr int kChunkBlocks = kChunk / kRotation;
+
+// How the products of one block of 64 inputs are added up. `start` cancels kLevelOffset, given the
+// sums of the first two and of the last two inputs of every line.
+#ifdef CORELM_QUAD_DOT
+struct BlockSum {
+  static int32_t start(int first, int last) { return -kLevelOffset * (first + last); }
+  static Ints begin(int32_t start, Ints total) { return total + start; }
+  static Ints add(Bytes levels, Bytes x, Ints sum) { return dot_quads(levels, x, sum); }
+  static Ints end(Ints sum, Ints) { return sum; }
+};
+#else
+// Without VNNI, widening each product to 32 bits would take as long as the product. So a block is
+// added up in 16 bits, which may wrap on the way, and which quantize_input makes enough at the end.
+struct BlockSum {
+  static int32_t start(int first, int last) {
+    return uint16_t(-kLevelOffset * first) | uint32_t(-kLevelOffset * last) << 16;
+  }
+  static Ints begin(int32_t start, Ints) { return start - Ints{}; }
+  static Ints add(Bytes levels, Bytes x, Ints sum) { return dot_byte_pairs(levels, x, sum); }
+  static Ints end(Ints sum, Ints total) { return dot_pairs(Shorts(sum), Shorts{} + 1, total); }
+};
+#endif
+
+// What goes with one chunk of one row of x.
+struct InputTerms {
+  float step;
+  int32_t starts[kChunkBlocks];
+};
+
+// One chunk of a block of rows, times one chunk of a panel.
+struct ChunkProduct {
+  const int8_t* x;          // [row][kChunk]
+  const InputTerms* terms;  // [row]
+  const Bf16* scales;       // [column]
+  Sums sums;
+  int blocks;
+};
+
+template <int Bits>
+struct Decoder {
+  Bytes tables[2] = {};
+
+  explicit Decoder(const int8_t* levels) {
+    for (unsigned i = 0; i < sizeof(Bytes); i++)
+      for (int half = 0; half < 1 << (Bits - 4); half++)
+        tables[half][i] = levels[16 * half + i % 16] + kLevelOffset;
+  }
+
+  // The levels of one vector of a line, in the block that `streams` start.
+  ALWAYS_INLINE Bytes operator()(Streams<Bits> streams, int line, int vector) const {
+    const int offset = line / 8 * kCodeUnitBytes + vector * sizeof(Bytes), field = line % 8;
+    const Words words = load<Words>(streams[field / 2] + offset);
+    const Bytes nibbles = Bytes(words >> field % 2 * 4) & 15;
+    if constexpr (Bits == 4) return look_up(tables[0], nibbles);
+    const auto fifth = SignedBytes(load<Words>(streams[kNibbleStreams] + offset) << (7 - field));
+    return fifth < 0 ? look_up(tables[1], nibbles) : look_up(tables[0], nibbles);
+  }
+};
+
+inline Floats load_scales(const Bf16* scales) {
+  using Narrow = Bf16 __attribute__((vector_size(2 * kLanes)));
+  return Floats(__builtin_convertvector(load<Narrow>(scales), Words) << 16);
+}
+
+// Rows from `top`, and vectors from column `left`. levels(line, vector) reads the current block,
+// and next_block() moves on.
+template <int Rows, int Vectors>
+ALWAYS_INLINE inline void multiply_blocks(const ChunkProduct& chunk, int top, int left,
+                                          const auto& levels, const auto& next_block) {
+  const int8_t* x = chunk.x + top * kChunk;
+  const InputTerms* terms = chunk.terms + top;
+  Ints totals[Rows][Vectors] = {};
+  for (int block = 0; block < chunk.blocks; block++, x += kRotation, next_block()) {
+    Ints sums[Rows][Vectors];
+    UNROLLED_FOR (int row = 0; row < Rows; row++)
+      UNROLLED_FOR (int v = 0; v < Vectors; v++)
+        sums[row][v] = BlockSum::begin(terms[row].starts[block], totals[row][v]);
+    UNROLLED_FOR (int line = 0; line < kBlockLines; line++) {
+      Bytes operands[Vectors];
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) operands[v] = levels(line, v);
+      UNROLLED_FOR (int row = 0; row < Rows; row++) {
+        const auto quad = Bytes(load<uint32_t>(x + row * kChunk + 4 * line) - Words{});
+        UNROLLED_FOR (int v = 0; v < Vectors; v++)
+          sums[row][v] = in_register(BlockSum::add(operands[v], quad, sums[row][v]));
+      }
+    }
+    UNROLLED_FOR (int row = 0; row < Rows; row++)
+      UNROLLED_FOR (int v = 0; v < Vectors; v++)
+        totals[row][v] = BlockSum::end(sums[row][v], totals[row][v]);
+  }
+  const Sums sums = chunk.sums;
+  UNROLLED_FOR (int v = 0; v < Vectors; v++) {
+    const int column = left + v * kLanes;
+    const Floats scales = load_scales(chunk.scales + column);
+    UNROLLED_FOR (int row = 0; row < Rows; row++) {
+      const Floats part = to_floats(totals[row][v]) * (scales * terms[row].step);
+      sums.save(top + row, column, sums.first(top + row, column) + part);
+    }
+  }
+}
+
+constexpr int kBlockBytes = kRotation / kUnitInputs * kCodeUnitBytes;  // in each stream
+
+// With few rows, memory is the limit, so each line is used as it is decoded.
+template <int Rows, int Bits>
+void multiply_as_decoded(const ChunkProduct& chunk, const Decoder<Bits> decode,
+                         Streams<Bits> streams) {
+  const auto levels = [&](int line, int vector) ALWAYS_INLINE {
+    if (line % 4 == 0 && vector == 0) streams.prefetch(1024 + line / 4 * 64);
+    return decode(streams, line, vector);
+  };
+  multiply_blocks<Rows, kPanelVectors>(chunk, 0, 0, levels, [&] { streams.next += kBlockBytes; });
+}
+
+// One tile times a strip of decoded levels, [line][2]. It prefetches its share of the next chunk.
+template <int Rows, int Bits>
+__attribute__((noinline)) void multiply_strip(const ChunkProduct& chunk, int top, int left,
+                                              const Bytes* strip, Streams<Bits> ahead,
+                                              int ahead_step) {
+  const auto levels = [&](int line, int vector) ALWAYS_INLINE {
+    if (line % 8 == 0 && vector == 0) ahead.prefetch(0), ahead.next += ahead_step;
+    return strip[2 * line + vector];
+  };
+  multiply_blocks<Rows, 2>(chunk, top, left, levels, [&] { strip += 2 * kBlockLines; });
+}
+
+// With many rows, arithmetic is the limit, so the chunk is decoded once for all of them.
+template <int Bits>
+void multiply_after_decoding(const ChunkProduct& chunk, int rows, const Decoder<Bits> decode,
+                             Streams<Bits> streams) {
+  Bytes strips[kStrips][kChunkBlocks * kBlockLines * 2];
+  for (int block = 0; block < chunk.blocks; block++, streams.next += kBlockBytes)
+    UNROLLED_FOR (int line = 0; line < kBlockLines; line++)
+      UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
+        strips[v / 2][2 * (block * kBlockLines + line) + v % 2] = decode(streams, line, v);
+
+  const int tiles = ceil_div(rows, kTileRows), taller = rows % tiles, least = rows / tiles;
+  const int ahead_step = std::min<int>(64, ceil_div(kBlockBytes / 2, tiles * kStrips));
+  for (int strip = 0; strip < kStrips; strip++)
+    for (int tile = 0, row = 0; tile < tiles; tile++) {
+      const int height = least + (tile < taller);
+      with_rows<kTileRows>(height, [&]<int Rows>() {
+        multiply_strip<Rows>(chunk, row, strip * 2 * kLanes, strips[strip], streams, ahead_step);
+      });
+      row += height;
+      streams.next += 2 * chunk.blocks * ahead_step;
+    }
+}
+
+void prepare_row(const RowBlocks<int8_t>& blocks, int64_t row, InputTerms* terms, int64_t rows,
+                 const float* x, const float* balance, int64_t inputs, const CodeLayout& layout) {
+  thread_local Scratch scratch;
+  float *whole, *steps;
+  scratch.divide(Slice(whole, layout.padded), Slice(steps, layout.chunks()));
+  quantize_input(whole, steps, x, balance, inputs);
+  for (int64_t block = 0; block < layout.padded / kRotation; block++) {
+    Floats sums{};
+    UNROLLED_FOR (int i = 0; i < kRotation; i += kLanes)
+      sums += load(whole + block * kRotation + i);
+    const Ints halves = __builtin_convertvector(sum_halves(sums), Ints);
+    InputTerms& own = terms[block / kChunkBlocks * rows + row];
+    own.step = steps[block / kChunkBlocks];
+    own.starts[block % kChunkBlocks] = BlockSum::start(int16_t(halves[0]), int16_t(halves[2]));
+  }
+  blocks.set_row(row, whole);
+}
+
+}  // namespace
+
+// codebook.h describes panels and scales. A bias of shape [0] means none.
+void codebook_linear(const Output& out, const Tensor& x, const Tensor& panels, const Tensor& scales,
+                     const Tensor& levels, const Tensor& balance, const Tensor& bias) {
+  const CodeLayout layout(panels, out.width(), x.width());
+  const int64_t rows = x.rows(), inputs = x.width(), chunks = layout.chunks();
+  require(out.rows() == rows && scales.has_shape({layout.panels, chunks, kPanel}) &&
+              levels.has_shape({1 << layout.bits}) && balance.has_shape({inputs}),
+          "linear: shapes do not agree");
+  const Rows source(x);
+  const Results results(out, bias);
+  const uint8_t* codes = panels.dense<uint8_t>();
+  const Bf16* all_scales = scales.dense<Bf16>();
+  const float* factors = balance.dense<float>();
+  if (rows == 0) return;
+
+  thread_local Scratch scratch;
+  const RowBlocks<int8_t> blocks(rows, layout.padded, scratch);
+  std::vector<InputTerms> terms(chunks * rows);
+  parallel_rows(rows, inputs, [&](int64_t row) {
+    std::vector<float> spare;
+    prepare_row(blocks, row, terms.data(), rows, source.read(row, spare), factors, inputs, layout);
+  });
+  const auto run = [&]<int Bits>(const Decoder<Bits>& decode) {
+    results.fill(blocks, [&](Grid result, Grid work, int64_t block, int64_t panel) {
+      const int height = blocks.height(block);
+      Streams<Bits> streams{codes + layout.offset(panel), layout.stride};
+      for (int64_t index = 0; index < chunks; index++, streams.next += kChunkBlocks * kBlockBytes) {
+        const ChunkProduct chunk{blocks.data(block) + index * height * kChunk,
+                                 &terms[index * rows + blocks.first_row(block)],
+                                 all_scales + (panel * chunks + index) * kPanel,
+                                 {index ? work : Grid{}, index + 1 < chunks ? work : result},
+                                 layout.chunk_size(index) / kRotation};
+        prefetch<64>(chunk.scales + 4 * kPanel);
+        if (height > kDirectRows)
+          multiply_after_decoding(chunk, height, decode, streams);
+        else
+          with_rows<kDirectRows>(
+              height, [&]<int Rows>() { multiply_as_decoded<Rows>(chunk, decode, streams); });
+      }
+    });
+  };
+  if (layout.bits == 4)
+    run(Decoder<4>(levels.dense<int8_t>()));
+  else
+    run(Decoder<5>(levels.dense<int8_t>()));
+}
+REGISTER_KERNEL(codebook_linear, Gil::kRelease);

@@ -1,0 +1,155 @@
+// The second half of a quantized head. The logits come from the upper four bits of its weights, and
+// this adds the lower four for the tokens that matter. ops/formats/scanned_head.py says which.
+#include <functional>
+
+#include "codebook/codebook.h"
+#include "registry.h"
+#include "threads.h"
+
+namespace {
+
+constexpr int kPanelsPerTask = 256;
+
+// One row of x, quantized. Its inputs are split as a row's bytes split them into nibbles.
+struct Input {
+  std::vector<int16_t> low, high;
+  std::vector<float> steps, sums;  // [chunk]
+
+  void set(const float* x, const float* balance, int64_t inputs) {
+    const int64_t padded = round_up(inputs, kRotation), chunks = ceil_div(padded, kChunk);
+    std::vector<float> whole(padded);
+    low.resize(padded / 2), high.resize(padded / 2), steps.resize(chunks), sums.resize(chunks);
+    quantize_input(whole.data(), steps.data(), x, balance, inputs);
+    for (int64_t i = 0; i < padded; i++) {
+      const float value = whole[i] == whole[i] ? whole[i] : 0;  // its step is NaN instead
+      (i % 8 < 4 ? low : high)[i / 8 * 4 + i % 4] = int32_t(std::clamp(value, -127.f, 127.f));
+      sums[i / kChunk] += value;
+    }
+  }
+
+  // `scales` steps by a panel for each chunk.
+  float correction(const uint8_t* fine, const Bf16* scales) const {
+    float total = 0;
+    for (size_t chunk = 0; chunk < steps.size(); chunk++) {
+      int32_t dot = 0;
+      for (size_t i = chunk * kChunk / 2; i < std::min(low.size(), (chunk + 1) * kChunk / 2); i++)
+        dot += int16_t(fine[i] & 15) * low[i] + int16_t(fine[i] >> 4) * high[i];
+      total += (dot - 7.5f * sums[chunk]) / 4 * (widen(scales[chunk * kPanel]) * steps[chunk]);
+    }
+    return total;
+  }
+};
+
+// The largest of `count` logits whose bit is set. NaN counts as largest.
+float largest_of(const float* logits, int count, uint32_t bits) {
+  const Words lane_bits = Words(1 << lane_numbers());
+  bits &= ~0u >> (kPanel - count);
+  Floats most = splat(-INFINITY);
+  UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes) {
+    const Floats some = load_some(logits + i, count - i);
+    const Floats known = some == some ? some : splat(INFINITY);
+    most = (lane_bits & bits >> i) != 0 ? max_of(most, known) : most;
+  }
+  return max_lanes(most);
+}
+
+// The least logit that is rescored, from the maxima of the panels.
+float find_bar(const float* maxima, int64_t panels, int64_t least, int64_t most, float margin) {
+  if (panels < least) return -INFINITY;
+  std::vector<float> best(maxima, maxima + panels);
+  float bar = *std::max_element(best.begin(), best.end()) - margin;
+  if (panels >= most) {
+    std::nth_element(best.begin(), best.begin() + most - 1, best.end(), std::greater());
+    bar = std::max(bar, best[most - 1]);
+    best.resize(most);
+  }
+  std::nth_element(best.begin(), best.begin() + least - 1, best.end(), std::greater());
+  return std::min(bar, best[least - 1]);
+}
+
+}  // namespace
+
+// `wanted` and `required` are each empty, or a bitmask [rows][panels].
+// `scales` are laid out as in codebook.h.
+void rescore_logits(const Output& logits, const Tensor& x, const Tensor& fine, const Tensor& scales,
+                    const Tensor& balance, const Tensor& centre, const Tensor& wanted,
+                    const Tensor& required, int64_t least, int64_t most, float margin) {
+  const int64_t rows = x.rows(), inputs = x.width(), vocabulary = logits.width();
+  const int64_t panels = ceil_div(vocabulary, kPanel), chunks = ceil_div(inputs, kChunk);
+  require(logits.has_shape({rows, vocabulary}) && 0 < least && least <= most &&
+              balance.has_shape({inputs}) &&
+              fine.has_shape({vocabulary, round_up(inputs, kRotation) / 2}) &&
+              scales.has_shape({panels, chunks, kPanel}) && centre.has_shape({inputs}) &&
+              (wanted.has_shape({0}) || wanted.has_shape({rows, panels})) &&
+              (required.has_shape({0}) || required.has_shape({rows, panels})),
+          "rescore_logits: shapes do not agree");
+  const Rows source(x);
+  float* all_logits = logits.dense<float>();
+  const uint8_t* fine_codes = fine.dense<uint8_t>();
+  const Bf16* all_scales = scales.dense<Bf16>();
+  const float *factors = balance.dense<float>(), *middle = centre.dense<float>();
+  const int32_t* masks = wanted.rank == 2 ? wanted.dense<int32_t>() : nullptr;
+  const int32_t* required_masks = required.rank == 2 ? required.dense<int32_t>() : nullptr;
+  const int64_t tasks = ceil_div(panels, kPanelsPerTask), row_bytes = fine.width();
+  const auto for_each_panel = [&](int64_t task, const auto& visit) {
+    const int64_t row = task / tasks, first = task % tasks * kPanelsPerTask;
+    for (int64_t panel = first; panel < std::min(panels, first + kPanelsPerTask); panel++)
+      visit(row, panel, all_logits + row * vocabulary + panel * kPanel,
+            std::min<int64_t>(kPanel, vocabulary - panel * kPanel),
+            masks ? uint32_t(masks[row * panels + panel]) : 0);
+  };
+
+  thread_local Scratch scratch;
+  float *maxima, *wanted_maxima;
+  scratch.divide(Slice(maxima, rows * panels), Slice(wanted_maxima, rows * panels));
+  parallel_for(rows * tasks, [&](int64_t task) {
+    for_each_panel(task, [&](int64_t row, int64_t panel, float* own, int count, uint32_t mask) {
+      maxima[row * panels + panel] = largest_of(own, count, ~0u);
+      wanted_maxima[row * panels + panel] = mask ? largest_of(own, count, mask) : -INFINITY;
+    });
+  });
+
+  struct RowPlan {
+    Input input;
+    float bar, wanted_bar, shift;
+  };
+  std::vector<RowPlan> plans(rows);
+  parallel_for(rows, [&](int64_t row) {
+    std::vector<float> spare;
+    const float* values = source.read(row, spare);
+    RowPlan& plan = plans[row];
+    plan.input.set(values, factors, inputs);
+    plan.bar = find_bar(maxima + row * panels, panels, least, most, margin);
+    plan.wanted_bar =
+        masks ? find_bar(wanted_maxima + row * panels, panels, least, most, margin) : INFINITY;
+    double shift = 0;
+    for (int64_t i = 0; i < inputs; i++) shift += double(values[i]) * middle[i];
+    plan.shift = shift;
+  });
+
+  parallel_for(rows * tasks, [&](int64_t task) {
+    // The chosen rows lie scattered in memory, so they are listed first, and then prefetched.
+    const RowPlan& plan = plans[task / tasks];
+    std::vector<int32_t> chosen;
+    for_each_panel(task, [&](int64_t row, int64_t panel, float* own, int count, uint32_t mask) {
+      const uint32_t needed = required_masks ? required_masks[row * panels + panel] : 0;
+      if (needed || maxima[row * panels + panel] >= plan.bar ||
+          wanted_maxima[row * panels + panel] >= plan.wanted_bar)
+        for (int i = 0; i < count; i++)
+          if (needed >> i & 1 || own[i] >= plan.bar || (mask >> i & 1 && own[i] >= plan.wanted_bar))
+            chosen.push_back(panel * kPanel + i);
+      for (int i = 0; i < count; i++) own[i] += plan.shift;
+    });
+    const auto scales_of = [&](int64_t id) {
+      return all_scales + id / kPanel * chunks * kPanel + id % kPanel;
+    };
+    for (size_t i = 0; i < chosen.size(); i++) {
+      const int64_t id = chosen[i], later = chosen[std::min(i + 3, chosen.size() - 1)];
+      for (int64_t at = 0; at < row_bytes; at += 64)
+        prefetch<64>(fine_codes + later * row_bytes + at);
+      all_logits[task / tasks * vocabulary + id] +=
+          plan.input.correction(fine_codes + id * row_bytes, scales_of(id));
+    }
+  });
+}
+REGISTER_HELPER(rescore_logits, Gil::kRelease);

@@ -1,0 +1,113 @@
+"""A vocabulary table in 8 bits, of which a step reads little more than the upper four.
+
+All logits come from the upper four bits. The lower four are then added for the tokens that matter:
+the best of all, the best of the wanted ones, and the required ones. That depends on nothing but a
+row's own input, so batching cannot change a result.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from corelm.ops.formats.codebook import (
+    PANEL,
+    CodebookWeight,
+    Codes,
+    PanelledCodebook,
+    pack_plane,
+    unpack_plane,
+)
+from corelm.ops.formats.codebook_rounding import divide_by_scales, rotate_rows
+from corelm.ops.formats.plain import SLICE, Weight
+from corelm.ops.formats.quantized import MOST_ERROR
+from corelm.ops.formats.rounding import CHUNK, ROTATION, check_rounding, weight_balance
+from corelm.ops.runtime.memory import untouched
+
+UPPER_LEVELS = torch.arange(-30, 31, 4, dtype=torch.int8)
+# The lower four bits add (code - 7.5) / 4 to a level. In eighths, these are whole numbers.
+FINE_LEVELS = torch.arange(-15, 16, 2, dtype=torch.int8)
+
+
+class ScannedHead(Weight):
+    """The native form. Rows are `centre` plus `scan` plus `fine`. Rows of a vocabulary have much in
+    common, and setting that centre apart leaves less to round."""
+
+    rescores = True
+    # The best tokens are those within `margin` of the largest logit. Counted in panels of 32 tokens
+    # that hold any, they are no fewer than `least_panels`, and no more than `most_panels`.
+    margin, least_panels, most_panels = 13.0, 128, 1280
+
+    def __init__(self, scan: CodebookWeight | PanelledCodebook, fine: Tensor, centre: Tensor):
+        self.scan, self.fine, self.centre = scan, fine, centre
+        self.outputs, self.inputs = scan.outputs, scan.inputs
+
+    def native_product(self, x: Tensor) -> Tensor:
+        return self.scan.native_product(x)
+
+    def rescore(self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor) -> None:
+        is_chosen = self._is_among_best(logits)
+        if len(wanted):
+            is_wanted = self._unpack(wanted)
+            is_chosen |= is_wanted & self._is_among_best(logits.masked_fill(~is_wanted, -math.inf))
+        if len(required):
+            is_chosen |= self._unpack(required)
+        ids = is_chosen.any(dim=0).nonzero()[:, 0]
+        fine = self.scan.select(ids)._replace(nibbles=self.fine[ids], levels=FINE_LEVELS)
+        logits += (x.double() * self.centre).sum(dim=1, keepdim=True).float()
+        logits[:, ids] += CodebookWeight(fine).native_product(x) / 8 * is_chosen[:, ids]
+
+    def rows(self, ids: Tensor) -> Tensor:
+        codes = self.scan.select(ids)
+        fine = (unpack_plane(self.fine[ids], 4) - 7.5) / 4
+        return codes.restore(codes.rotated_levels() + fine) + self.centre
+
+    def for_kernels(self, kernels: Any) -> Weight:
+        assert isinstance(self.scan, CodebookWeight)
+        return PanelledHead(self.scan.for_kernels(kernels), self.fine, self.centre)
+
+    def _unpack(self, bitmask: Tensor) -> Tensor:
+        ids = torch.arange(self.outputs)
+        return bitmask[:, ids // 32] >> ids % 32 & 1 == 1
+
+    def _is_among_best(self, logits: Tensor) -> Tensor:
+        padded = pad(logits, (0, -self.outputs % PANEL), value=-math.inf)
+        maxima = padded.unflatten(1, (-1, PANEL)).amax(dim=2)
+        best = pad(maxima, (0, self.most_panels), value=-math.inf).topk(self.most_panels).values
+        bar = torch.maximum(best[:, 0] - self.margin, best[:, -1])
+        return logits >= torch.minimum(bar, best[:, self.least_panels - 1])[:, None]
+
+
+class PanelledHead(ScannedHead):
+    scan: PanelledCodebook
+
+    def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
+        self.scan.multiply(out, x, bias)
+
+    def rescore(self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor) -> None:
+        tensors = self.fine, self.scan.scales, self.scan.balance, self.centre
+        rule = self.least_panels, self.most_panels, self.margin
+        self.scan.kernels.rescore_logits(logits, x, *tensors, wanted, required, *rule)
+
+
+def round_head(kernels: Any, table: Tensor, input_sizes: Tensor | None) -> ScannedHead:
+    # Any row near the mean will do. numpy's bits do not depend on the number of threads.
+    centre = torch.from_numpy(table[::32].float().numpy().mean(axis=0))
+    sample = table[:: max(1, len(table) // 8192)]  # plenty to tell the sizes of columns
+    balance = weight_balance(sample, input_sizes, centre)
+    padded, count = math.ceil(len(centre) / ROTATION) * ROTATION, max(1, SLICE // len(centre))
+    upper, lower = (untouched(torch.uint8, len(table), padded // 2, huge_pages=True) for _ in "ul")
+    scales = torch.empty(len(table), math.ceil(padded / CHUNK), dtype=torch.bfloat16)
+    for first in range(0, len(table), count):
+        rows = slice(first, first + count)
+        rotated = rotate_rows(kernels, table[rows], balance, centre)
+        largest = [part.amax(dim=1) for part in rotated.abs().split(CHUNK, 1)]
+        scales[rows] = torch.stack(largest, dim=1) * (4 / 127.5)
+        codes = divide_by_scales(rotated, scales[rows]).mul_(4).add_(128).clamp_(0, 255).byte()
+        upper[rows], lower[rows] = pack_plane(codes >> 4, 4), pack_plane(codes & 15, 4)
+    scan = Codes(upper, upper.new_empty(len(table), 0), scales, UPPER_LEVELS, balance)
+    head = ScannedHead(CodebookWeight(scan), lower, centre)
+    check_rounding(head, table, balance, MOST_ERROR[8], centre)
+    return head
