@@ -11,7 +11,7 @@ from corelm.configs.speculation import EXAMPLE, Speculation
 
 BLOCK_SIZE = 32  # tokens in a block of the KV cache; the attention kernel is built for it
 DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
-WEIGHT_BITS = {None: None, "int8": 8, "int4": 4}
+WEIGHT_BITS = {None: None, "int8": 8, "int5": 5, "int4": 4}
 CACHE_DTYPES = ("auto", "bfloat16", "int8")
 
 
@@ -31,7 +31,7 @@ class EngineConfig:
     override_generation_config: Mapping[str, Any] = flag({}, "keys that replace those defaults")
     dtype: str = flag("auto", "auto (keeps the weights exact), bfloat16 or float32")
     quantization: str | None = flag(
-        None, "int8 or int4, made while loading", short="-q", type=name_or_none
+        None, "int8, int5 or int4, made while loading", short="-q", type=name_or_none
     )
     kv_cache_dtype: str = flag("auto", "auto (as --dtype), bfloat16 or int8", type=str.lower)
     speculative_config: Mapping[str, Any] | None = flag(None, f"speculative decoding, as {EXAMPLE}")
@@ -58,7 +58,7 @@ class EngineConfig:
             )
         if self.quantization not in WEIGHT_BITS:
             raise StartError(
-                f"--quantization {self.quantization} is not implemented: use int8 or int4, "
+                f"--quantization {self.quantization} is not implemented: use int8, int5 or int4, "
                 "on the model's unquantized checkpoint"
             )
         if self.kv_cache_dtype not in CACHE_DTYPES:

@@ -1,6 +1,5 @@
 """From a plan to a checked, warm model."""
 
-import ctypes
 import logging
 import time
 from dataclasses import replace
@@ -14,6 +13,7 @@ from corelm.model.load.plan import ModelPlan
 from corelm.model.run.compile import compile_layers
 from corelm.model.run.replay import ReplayingStack
 from corelm.ops.custom_op import CustomOp
+from corelm.ops.runtime.memory import release_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +36,7 @@ def start_unchecked(plan: ModelPlan) -> CausalLM:
     if check_replay(model, plan.cache.max_len):
         model.stack = ReplayingStack(model.layers, model.stack.run_layer)
     _log_dispatch(model, plan)
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # glibc would keep what loading has freed
+    release_freed_memory()
     return model
 
 

@@ -15,7 +15,8 @@ from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.model.check.kernels import Comparison, compare_ops
 from corelm.model.layers import CausalLM
-from corelm.model.load.loader import load_model
+from corelm.model.load import stored
+from corelm.model.load.loader import Loader, load_model
 from corelm.model.load.memory import (
     FIXED_SCRATCH_BYTES,
     LEAST_ACTIVATION_BYTES,
@@ -28,7 +29,8 @@ from corelm.model.run.batch import Chunk, flatten
 DECODE_STEPS = 3
 SCORED_TOKENS = 256  # the last ones; whole rows of logits are large
 # By the weights' bits: several times what sound models show.
-ALLOWED_DIVERGENCE = {None: 0.01, 8: 0.05, 4: 1.0}
+ALLOWED_DIVERGENCE = {None: 0.01, 8: 0.05, 5: 0.5, 4: 1.0}
+ALLOWED_IF_PREQUANTIZED = 0.05  # transformers gets the rounded weights, so only inputs are rounded
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,10 @@ def diagnose(
     comparisons = compare_ops(plan, load_model, steps)
     rows = sum(step[0].wanted for step in steps)
     reference = _transformers_logits(plan, torch.float32, prompt, rows)
-    divergence, allowed = math.inf, ALLOWED_DIVERGENCE[plan.weight_bits]
+    divergence, allowed = (
+        math.inf,
+        ALLOWED_IF_PREQUANTIZED if plan.is_prequantized else ALLOWED_DIVERGENCE[plan.weight_bits],
+    )
     if not any(comparison.raised for comparison in comparisons):
         divergence = mean_divergence(reference, _our_logits(start(plan), steps))
     in_bfloat16 = None
@@ -109,5 +114,20 @@ def _transformers_logits(
     plan: ModelPlan, dtype: torch.dtype, prompt: Sequence[int], rows: int
 ) -> Tensor:
     config = deepcopy(plan.config.source)
-    model: Any = AutoModelForCausalLM.from_pretrained(plan.folder, config=config, dtype=dtype)
+    model: Any
+    if plan.is_prequantized:
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        _load_restored_weights(model, plan)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(plan.folder, config=config, dtype=dtype)
     return model(torch.tensor([prompt]), logits_to_keep=rows).logits[0]
+
+
+def _load_restored_weights(theirs: Any, plan: ModelPlan) -> None:
+    """transformers cannot read our format, so it gets the weights that the codes stand for."""
+    prefix, ours = Loader(plan).prefix, plan.checkpoint
+    if stored.has_matrix(ours, "lm_head.weight"):  # a stored head overrules a config that ties it
+        theirs.lm_head.weight = torch.nn.Parameter(torch.empty_like(theirs.lm_head.weight))
+    for name, parameter in theirs.named_parameters():
+        own_name = prefix + name.removeprefix("model") if name.startswith("model.") else name
+        parameter.data.copy_(stored.restore(ours, own_name, tuple(parameter.shape)))

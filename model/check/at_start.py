@@ -14,6 +14,7 @@ from corelm.model.load.memory import CachePlan
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.model.run.replay import ReplayingStack
+from corelm.ops.formats.scanned_head import ScannedHead
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def check_kernels(plan: ModelPlan) -> list[str]:
     ]
     decode = [Chunk(tokens[-1:], len(tokens) - 1, [2, 0], 1, Slots(2, 2))]
     from_snapshot = [Chunk(tokens[:2], BLOCK_SIZE, [2, 1], 1, Slots(0, 1))]
-    load = partial(load_sample, vocab_size=vocabulary)
+    load = partial(_load_probe, vocab_size=vocabulary)
     failures: dict[str, Comparison] = {}
     for comparison in compare_ops(probe, load, [prefill, decode, from_snapshot]):
         if comparison.failed:
@@ -47,6 +48,13 @@ def check_kernels(plan: ModelPlan) -> list[str]:
             failure.where,
         )
     return list(failures)
+
+
+def _load_probe(plan: ModelPlan, vocab_size: int) -> CausalLM:
+    model = load_sample(plan, vocab_size)
+    if isinstance(head := model.lm_head.weight, ScannedHead):
+        head.least_panels, head.most_panels = 2, 16  # only a part is rescored, as in the whole head
+    return model
 
 
 def check_replay(model: CausalLM, max_len: int) -> bool:

@@ -14,7 +14,7 @@ from corelm.model.run.batch import Chunk, flatten
 from corelm.model.sampling.bitmask import words
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops
-from corelm.ops.vocabulary import VocabHead
+from corelm.ops.vocabulary import NO_MASK, VocabHead
 
 # The size of attention scores up to which rounding them stays well within the tolerance.
 MOST_SCORE, MOST_INT8_SCORE = 1024, 32
@@ -66,9 +66,12 @@ def compare_ops(
         for chunks in steps:
             hidden = native(*flatten(chunks))
             top_k, shape = min(5, head.vocab_size), (len(hidden), words(head.vocab_size))
+            mask = torch.full(shape, 0x1248, dtype=torch.int32)
             head(hidden, 0)
             head(hidden, top_k)
-            head(hidden, top_k, torch.full(shape, 0x1248, dtype=torch.int32))
+            head(hidden, top_k, mask)
+            if head.weight.rescores:
+                head(hidden, 0, NO_MASK, mask)
     return comparisons
 
 
@@ -80,7 +83,7 @@ def compare_call(twin: CustomOp, args: Any, expected: Any) -> Comparison:
         return Comparison(twin.name, where, math.inf, allowed, f"raised {error!r}")
     if isinstance(twin, VocabHead):
         # Near ties may swap ids, so ids are judged by the kernel's own full logits.
-        full = twin.forward_cpu(args[0], 0)[0]
+        full = twin.forward_cpu(args[0], 0, *args[2:])[0]
         picked = full.gather(1, actual[1].long().clamp(0, full.shape[1] - 1))
         picked = picked.masked_fill(actual[0] == -math.inf, -math.inf)
         actual, expected = (actual[0], picked), (expected[0], expected[0])

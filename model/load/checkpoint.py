@@ -1,6 +1,9 @@
 """Strict reading of safetensors weights."""
 
+import json
+import zlib
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,21 +20,33 @@ DERIVED_SUFFIX = "rotary_emb.inv_freq"
 class Checkpoint:
     """Hands out each tensor by name and shape, and knows which were never asked for."""
 
-    def __init__(self, folder: Path, skipped: tuple[str, ...] = ()) -> None:
-        """Tensors whose names start with any of `skipped` count as absent."""
+    def __init__(self, folder: Path, skipped: tuple[str, ...], stated_checksum: int | None) -> None:
+        """Tensors whose names start with any of `skipped` count as absent.
+
+        With the `stated_checksum` of a quantized checkpoint, every tensor is verified.
+        """
         self._files: dict[str, Path] = {}
         self._types: dict[str, str] = {}
+        self._checksums: dict[str, int] = {}  # of the tensors that are yet to be verified
+        self._open_files: dict[Path, Any] = {}
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
-                    for name in file.offset_keys():
-                        if not name.startswith(skipped):
-                            self._files[name] = path
-                            self._types[name] = file.get_slice(name).get_dtype()
-            except (SafetensorError, OSError) as error:
+                    names = [name for name in file.offset_keys() if not name.startswith(skipped)]
+                    self._files |= dict.fromkeys(names, path)
+                    self._types |= {name: file.get_slice(name).get_dtype() for name in names}
+                    if stated_checksum is not None:
+                        stated = json.loads(file.metadata()["crc32"])
+                        self._checksums |= {name: stated[name] for name in names}
+            except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
                 raise StartError(
                     f"{path} is missing, cut off or damaged ({first_line(error)}): fetch it again"
                 ) from error
+        if stated_checksum not in (None, checksum_of_all(self._checksums)):
+            raise StartError(
+                f"the safetensors files in {folder} do not belong with its config.json, or with "
+                "each other (the checksum differs): fetch them all again"
+            )
         self._unread = {name for name in self._files if not name.endswith(DERIVED_SUFFIX)}
 
     def __contains__(self, name: str) -> bool:
@@ -43,23 +58,31 @@ class Checkpoint:
     def exact_dtype(self) -> torch.dtype:
         """The smallest dtype that holds the model's matrices without rounding."""
         matrices = {kind for name, kind in self._types.items() if name.endswith("_proj.weight")}
-        return torch.bfloat16 if matrices == {"BF16"} else torch.float32
+        return torch.bfloat16 if matrices <= {"BF16"} else torch.float32
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor as stored. It maps the file, so its memory goes when the tensor does."""
+    def read(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> Tensor:
+        """The tensor as stored. It maps the file, so after `close` its memory goes with it."""
         if name not in self:
             raise StartError(f"the checkpoint lacks the tensor {name}")
-        if self._types[name] not in FLOAT_TYPES:
-            raise StartError(f"the tensor {name} is {self._types[name]}: use bf16, fp16 or fp32")
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        if self._types[name] not in types:
+            raise StartError(f"the tensor {name} is {self._types[name]}: use {' or '.join(types)}")
+        path = self._files[name]
+        if path not in self._open_files:
+            self._open_files[path] = safe_open(path, "pt")
+        tensor: Tensor = self._open_files[path].get_tensor(name)
         if tensor.shape != shape:
             raise StartError(
                 f"the tensor {name} has shape {list(tensor.shape)}, "
                 f"but config.json calls for {list(shape)}"
             )
+        if name in self._checksums and self._checksums.pop(name) != checksum(tensor):
+            raise StartError(f"{path} is damaged ({name} fails its checksum): fetch it again")
         self._unread.discard(name)
         return tensor
+
+    def close(self) -> None:
+        """An open file holds on to every page that was read. Reading opens it again."""
+        self._open_files.clear()
 
     def refuse_leftovers(self) -> None:
         if self._unread:
@@ -67,6 +90,14 @@ class Checkpoint:
                 f"the checkpoint has the tensor {min(self._unread)}, "
                 "for which config.json has no place: do the two belong together?"
             )
+
+
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)
+
+
+def checksum_of_all(checksums: dict[str, int]) -> int:
+    return zlib.crc32("".join(f"{name} {checksums[name]}\n" for name in sorted(checksums)).encode())
 
 
 def _weight_files(folder: Path) -> list[Path]:

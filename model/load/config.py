@@ -12,6 +12,7 @@ import corelm.model.families  # noqa: F401  (importing them registers them)
 from corelm.configs.errors import StartError, first_line
 from corelm.configs.model import COMMON_KEYS, ModelConfig, not_implemented
 from corelm.model.layers import CausalLM
+from corelm.model.load import stored
 from corelm.model.load.hub import USE_UNQUANTIZED
 from corelm.model.load.overrides import ROPE_BASICS, ROPE_OBJECTS, apply_overrides, has_two_ropes
 
@@ -32,6 +33,7 @@ def read_model_config(
         settings = _text_settings(raw)
         if overrides or has_two_ropes(settings):
             settings = apply_overrides(settings, overrides)
+        settings = {k: v for k, v in settings.items() if k != "quantization_config"}
         source = AutoConfig.for_model(**deepcopy(settings))  # it writes to what it is given
         config = ModelConfig.from_transformers(source)
         _refuse_unread_keys(family, source)
@@ -59,7 +61,8 @@ def _family(raw: dict[str, Any]) -> type[CausalLM]:
             f"{raw.get('model_type')} is not implemented: use a dense (not MoE) language model "
             f"of the type {', '.join(sorted(CausalLM.registry))}"
         )
-    if quantized := raw.get("quantization_config") or raw.get("quantization"):
+    quantized = raw.get("quantization_config") or raw.get("quantization")
+    if quantized and not stored.is_ours(raw):
         quantized = quantized if isinstance(quantized, dict) else {"quant_method": quantized}
         unnamed = "MLX" if "group_size" in quantized else "an unnamed method"
         raise StartError(

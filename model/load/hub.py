@@ -25,8 +25,8 @@ SMALL_FILES = [
 # Needed only where there is no tokenizer.json, so a cache that lacks them is usable.
 VOCABULARY_FILES = ["vocab.json", "merges.txt", "tokenizer.model"]
 USE_UNQUANTIZED = (
-    "use the model's unquantized safetensors checkpoint, with --quantization int8 or int4 to make "
-    "it small"
+    "use the model's unquantized safetensors checkpoint, and make it small with --quantization or "
+    "`corelm quantize`"
 )
 
 

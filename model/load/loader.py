@@ -8,14 +8,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from corelm.model.layers import CausalLM
-from corelm.model.load import quantizing
+from corelm.model.load import quantizing, stored
 from corelm.model.load.memory import new_kv_cache
 from corelm.model.load.plan import ModelPlan
 from corelm.ops.formats.packed import PackedWeight, SketchedWeight
-from corelm.ops.formats.plain import PlainWeight
-from corelm.ops.layer import KVSpec, Layer, Parameter, StateSpec
+from corelm.ops.formats.plain import PlainWeight, Weight
+from corelm.ops.layer import KVSpec, Layer, StateSpec
 from corelm.ops.linear import Linear
 from corelm.ops.runtime.memory import untouched
+from corelm.ops.vocabulary import VocabHead
 
 
 def load_model(plan: ModelPlan) -> CausalLM:
@@ -46,60 +47,90 @@ class Loader:
         self.prefix = next((p for p in prefixes if plan.checkpoint.has_prefix(p)), prefixes[-1])
 
     def load_decoder_layer(self, layer: Layer) -> None:
+        plan = self.plan
         self.bind(layer)
-        if self.plan.weight_bits or self.plan.kv_dtype == torch.int8:
-            quantizing.quantize_layer(layer, self.plan.config.hidden_size, self.plan.weight_bits)
-        for op in layer.walk():
-            if isinstance(op, Linear) and op.uses_kernel and isinstance(op.weight, PlainWeight):
-                op.weight = PackedWeight(op.kernels, op.weight.tensor)
+        if not plan.is_prequantized and (plan.weight_bits or plan.kv_dtype == torch.int8):
+            quantizing.quantize_layer(layer, plan.config.hidden_size, plan.weight_bits)
+        self.prepare_kernels(layer)
 
     def load_outer_layers(self, model: CausalLM, vocab_size: int | None = None) -> None:
         """All but the decoder layers. A tied model holds its table once, in the head's format."""
-        embedding, head = model.embed_tokens, model.lm_head
-        for child in model.children():
-            if child not in (embedding, head, *model.layers):
-                self.bind(child)
-        table, head_table = self._read_tables(embedding, head, vocab_size)
-        head.load(self._plain(head_table))
-        if self.plan.weight_bits:
-            quantizing.quantize_head(head, model.norm)
-        elif head.uses_kernel:
-            head.weight = SketchedWeight(head.kernels, head_table.to(self.plan.dtype))
-        embedding.load(head.weight if table is None else PlainWeight(table))
+        for layer in self.other_outer_layers(model):
+            self.bind(layer)
+            self.prepare_kernels(layer)
+        *table, head_table = self.read_tables(model, vocab_size)
+        model.lm_head.load(head_table)
+        if self.plan.weight_bits and not self.plan.is_prequantized:
+            quantizing.quantize_head(model.lm_head, model.norm)
+        self.prepare_kernels(model.lm_head)
+        if table and isinstance(table[0], PlainWeight):
+            table[0].tensor = table[0].tensor.clone()  # else it would keep the file mapped
+        model.embed_tokens.load(table[0] if table else model.lm_head.weight)
 
     def bind(self, layer: Layer) -> None:
         """Loads it and all below it, with weights unconverted, and allocates their caches."""
+        plan = self.plan
         for part in layer.walk():
             keys = {parameter.key: parameter.is_matrix for parameter in part.parameters}
-            tensors = {key: self._read_stacked(part, key) for key in keys}
-            part.load(**{k: self._plain(t) if keys[k] else t for k, t in tensors.items()})
-            spec, cache = part.cache_spec, self.plan.cache
-            if isinstance(spec, KVSpec):
-                part.cache = new_kv_cache(spec, cache.blocks, self.plan.kv_dtype)
-            elif isinstance(spec, StateSpec):
-                part.cache = untouched(torch.float32, cache.slots, *spec.shape, huge_pages=True)
+            part.load(**{key: self._read(part, key, is_matrix) for key, is_matrix in keys.items()})
+            if isinstance(spec := part.cache_spec, StateSpec):
+                part.cache = untouched(
+                    torch.float32, plan.cache.slots, *spec.shape, huge_pages=True
+                )
+            elif isinstance(spec, KVSpec):
+                part.cache = new_kv_cache(spec, plan.cache.blocks, plan.kv_dtype)
+                if plan.is_prequantized:
+                    stored.load_kv_balance(plan.checkpoint, self.parent_of(part), part.cache, spec)
+        plan.checkpoint.close()
 
-    def name_of(self, layer: Layer, parameter: Parameter) -> str:
-        path = f"{self.prefix}.{layer.path}"
-        return parameter.name.format(self=path, parent=path.rpartition(".")[0])
+    @staticmethod
+    def prepare_kernels(layer: Layer) -> None:
+        """Converts the weights of the ops that run in C++ to their kernels' layouts."""
+        for op in layer.walk():
+            if isinstance(op, Linear | VocabHead) and op.uses_kernel:
+                if isinstance(op.weight, PlainWeight):
+                    packed = PackedWeight if isinstance(op, Linear) else SketchedWeight
+                    op.weight = packed(op.kernels, op.weight.tensor)
+                op.weight = op.weight.for_kernels(op.kernels)
 
-    def _read_stacked(self, layer: Layer, key: str) -> Tensor:
-        read = self.plan.checkpoint.read
-        parts = [read(self.name_of(layer, p), *p.shape) for p in layer.parameters if p.key == key]
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+    @staticmethod
+    def other_outer_layers(model: CausalLM) -> list[Layer]:
+        known = model.embed_tokens, model.lm_head, *model.layers
+        return [child for child in model.children() if child not in known]
 
-    def _read_tables(
-        self, embedding: Layer, head: Layer, vocab_size: int | None
-    ) -> tuple[Tensor | None, Tensor]:
-        """The embedding's table, or None if it is the head's; and the head's."""
-        layers, checkpoint = [embedding, head], self.plan.checkpoint
+    def read_tables(self, model: CausalLM, vocab_size: int | None = None) -> list[Weight]:
+        """The embedding's and the head's, or just one if they are tied."""
+        checkpoint = self.plan.checkpoint
+        shapes = self.shapes_of(model.embed_tokens, "weight") | self.shapes_of(
+            model.lm_head, "weight"
+        )
+        if self.plan.is_prequantized:
+            return stored.read_tables(checkpoint, shapes, vocab_size)
         if self.plan.config.tied_head:
-            stored = [x for x in layers if self.name_of(x, x.parameters[0]) in checkpoint]
-            layers = stored or layers
-        tables = [self._read_stacked(layer, "weight")[:vocab_size] for layer in layers]
+            shapes = {name: shape for name, shape in shapes.items() if name in checkpoint} or shapes
+        tables = []
+        for name, shape in shapes.items():
+            tables.append(checkpoint.read(name, *shape)[:vocab_size])
+            checkpoint.close()
         # As in transformers, a stored head that differs from the table overrules the config.
         is_tied = len(tables) == 1 or torch.equal(*tables)
-        return None if is_tied else tables[0].to(self.plan.dtype, copy=True), tables[-1]
+        return [self._plain(table) for table in (tables[-1:] if is_tied else tables)]
+
+    def shapes_of(self, layer: Layer, key: str) -> dict[str, tuple[int, ...]]:
+        """The checkpoint's tensors that make up one of the layer's, by name."""
+        paths = {"self": f"{self.prefix}.{layer.path}", "parent": self.parent_of(layer)}
+        return {p.name.format(**paths): p.shape for p in layer.parameters if p.key == key}
+
+    def parent_of(self, layer: Layer) -> str:
+        return f"{self.prefix}.{layer.path}".rpartition(".")[0]
+
+    def _read(self, layer: Layer, key: str, is_matrix: bool) -> Tensor | Weight:
+        checkpoint, shapes = self.plan.checkpoint, self.shapes_of(layer, key)
+        if self.plan.is_prequantized and stored.has_matrix(checkpoint, next(iter(shapes))):
+            return stored.read_matrix(checkpoint, shapes)
+        parts = [checkpoint.read(name, *shape) for name, shape in shapes.items()]
+        tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return self._plain(tensor) if is_matrix else tensor
 
     def _plain(self, matrix: Tensor) -> PlainWeight:
         plan = self.plan

@@ -17,7 +17,7 @@ from corelm.configs.machine import MIB, Machine
 from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig
 from corelm.model.layers import CausalLM
-from corelm.model.load import memory
+from corelm.model.load import memory, stored
 from corelm.model.load.checkpoint import Checkpoint
 from corelm.model.load.config import read_model_config
 from corelm.model.load.hub import find_config, find_model, read_json
@@ -38,6 +38,7 @@ class ModelPlan:
     ops: OpConfig
     dtype: torch.dtype  # of weights, before any quantization
     weight_bits: int | None
+    is_prequantized: bool  # by `corelm quantize`
     kv_dtype: torch.dtype
     cache: memory.CachePlan
 
@@ -51,7 +52,10 @@ class ModelPlan:
 
 def plan_model(settings: EngineConfig) -> ModelPlan:
     source = settings.model, settings.revision, settings.download_dir
-    family, config = read_model_config(read_json(find_config(*source)), settings.hf_overrides)
+    raw = read_json(find_config(*source))
+    family, config = read_model_config(raw, settings.hf_overrides)
+    if is_prequantized := stored.is_ours(raw):
+        settings = stored.with_stored_quantization(settings, raw["quantization_config"])
     ops = _op_config(settings)
     model = family(config, ops)
     # Only the weights tell their dtype, so until they are here we assume the smaller one.
@@ -60,7 +64,8 @@ def plan_model(settings: EngineConfig) -> ModelPlan:
     _plan_memory(model, config, settings, dtype)
 
     folder = find_model(*source)
-    checkpoint = Checkpoint(folder, family.skipped_tensors)
+    checksum = raw["quantization_config"]["crc32"] if is_prequantized else None
+    checkpoint = Checkpoint(folder, family.skipped_tensors, checksum)
     dtype = checkpoint.exact_dtype() if is_auto else dtype
     if is_auto and dtype == torch.float32 and not settings.weight_bits:
         logger.info("float32 keeps these weights exact. --dtype bfloat16 is faster and smaller.")
@@ -73,6 +78,7 @@ def plan_model(settings: EngineConfig) -> ModelPlan:
         ops=ops,
         dtype=dtype,
         weight_bits=settings.weight_bits,
+        is_prequantized=is_prequantized,
         kv_dtype=_kv_dtype(settings, dtype),
         cache=cache,
     )

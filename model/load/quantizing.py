@@ -5,6 +5,7 @@ layer's own `forward` runs once on a row of typical sizes, and each op is replac
 sizes of its results. Any estimate gives a right model; a poor one only loses more to rounding.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from corelm.model.run.batch import Chunk, flatten
 from corelm.ops.activation import SigmoidAndMul, SiluAndMul
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops
+from corelm.ops.formats.codebook_rounding import round_to_nearest
 from corelm.ops.formats.kv_int8 import Int8KVCache
-from corelm.ops.formats.plain import PlainWeight
-from corelm.ops.formats.quantized import CentredWeight, QuantizedWeight
+from corelm.ops.formats.plain import PlainWeight, Weight
+from corelm.ops.formats.quantized import QuantizedWeight
 from corelm.ops.formats.rounding import LEAST_SIZE, balance, output_sizes
+from corelm.ops.formats.scanned_head import round_head
 from corelm.ops.layer import Layer
 from corelm.ops.linear import FusedLinear, Linear
 from corelm.ops.norms import RMSNorm, RMSNormGated
@@ -26,7 +29,11 @@ from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
 from corelm.ops.rotary import RotaryEmbedding
 from corelm.ops.vocabulary import VocabHead
 
-HEAD_BITS = 8
+FORMATS: dict[int, Callable[..., Weight]] = {
+    8: QuantizedWeight,
+    5: round_to_nearest,
+    4: QuantizedWeight,
+}
 
 
 def quantize_layer(layer: Layer, hidden_size: int, bits: int | None) -> None:
@@ -37,7 +44,7 @@ def quantize_layer(layer: Layer, hidden_size: int, bits: int | None) -> None:
     for op in layer.walk():
         if bits and isinstance(op, Linear) and isinstance(op.weight, PlainWeight):
             sizes = estimator.input_sizes.get(op)
-            op.weight = QuantizedWeight(op.kernels, op.weight.tensor, bits, sizes)
+            op.weight = FORMATS[bits](op.kernels, op.weight.tensor, bits, sizes)
         elif isinstance(op, PagedAttention) and isinstance(op.cache, Int8KVCache):
             op.cache.balance = estimator.kv_balances.get(op, op.cache.balance)
 
@@ -45,7 +52,7 @@ def quantize_layer(layer: Layer, hidden_size: int, bits: int | None) -> None:
 def quantize_head(head: VocabHead, final_norm: RMSNorm) -> None:
     assert isinstance(head.weight, PlainWeight)
     sizes = final_norm.weight.abs()
-    head.weight = CentredWeight(head.kernels, head.weight.tensor, HEAD_BITS, sizes)
+    head.weight = round_head(head.kernels, head.weight.tensor, sizes)
 
 
 class SizeEstimator:

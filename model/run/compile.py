@@ -52,8 +52,9 @@ def _compile(model: CausalLM) -> Callable[..., Stream]:
     settings: dict[str, Any] = {"dynamic": False, "isolate_recompiles": True, "options": options}
     graph = torch.compile(_forward, **settings)
     # A step that none of these graphs fits compiles another, which a tape must see too.
-    if _tape_generated_code not in torch._dynamo.callback_handler.end_callbacks:
-        torch._dynamo.on_compile_end(_tape_generated_code)
+    callbacks: Any = import_module("torch._dynamo.callback").callback_handler
+    if _tape_generated_code not in callbacks.end_callbacks:
+        callbacks.register_end_callback(_tape_generated_code)
 
     def run_layer(
         layer: Layer, x: Tensor, residual: Tensor, layout: BatchLayout, rows: Rows = ALL_ROWS

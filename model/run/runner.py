@@ -10,9 +10,10 @@ from torch import Tensor
 
 from corelm.model.layers import CausalLM
 from corelm.model.run.batch import Chunk, flatten
-from corelm.model.sampling.bitmask import Bitmask, all_but, is_set
+from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask, is_set
 from corelm.model.sampling.sampler import Sampler
 from corelm.model.sampling.scores import Floats, Ids, Scores, score
+from corelm.ops.vocabulary import NO_MASK
 
 FULL_ROWS = 48  # whole rows of logits held at once, which bounds their memory
 
@@ -44,6 +45,8 @@ class Row(NamedTuple):
 class Runner:
     def __init__(self, model: CausalLM) -> None:
         self.model = model
+        self._anything = all_but([], model.lm_head.vocab_size)
+        self._nothing = np.zeros_like(self._anything)
 
     @torch.inference_mode()
     def run(self, jobs: Sequence[Job]) -> None:
@@ -52,9 +55,7 @@ class Runner:
         for job in jobs:
             rows += (Row(job, index, True) for index in range(len(job.targets)))
             rows += (Row(job, index, False) for index in range(len(job.allowed)))
-        needs = [0 if is_target else job.sampler.candidates(i) for job, i, is_target in rows]
-        masks = [None if is_target else job.allowed[i] for job, i, is_target in rows]
-        for row, (logits, ids) in zip(rows, self._logits(hidden, needs, masks), strict=True):
+        for row, (logits, ids) in zip(rows, self._logits(hidden, rows), strict=True):
             job, index, is_target = row
             follows_wrong_guess = not is_target and index and job.token_ids != job.draft[:index]
             if job.failed or follows_wrong_guess:
@@ -67,27 +68,38 @@ class Runner:
             else:
                 _sample(job, index, logits, ids)
 
-    def _logits(
-        self, hidden: Tensor, needs: list[int], masks: list[Bitmask | None]
-    ) -> Iterator[tuple[Floats, Ids]]:
-        """Each row's logits and their ids, in id order.
+    def _required(self, row: Row) -> Bitmask | None:
+        """For a head that rescores: the tokens that matter to this row, however unlikely."""
+        head, job = self.model.lm_head, row.job
+        if not head.weight.rescores:
+            return None
+        ids = [job.targets[row.index_in_job]] if row.is_target else job.sampler.raised_tokens
+        return bitmask(ids, head.vocab_size) if ids else None
 
-        A row gets at least the `needs` best, or all of them if its `needs` is 0.
-        """
+    def _logits(self, hidden: Tensor, rows: list[Row]) -> Iterator[tuple[Floats, Ids]]:
+        """Each row's logits and their ids, in id order: all, or the best that its sampler needs."""
         head = self.model.lm_head
+        needs = [0 if is_target else job.sampler.candidates(i) for job, i, is_target in rows]
+        masks = [None if is_target else job.allowed[i] for job, i, is_target in rows]
+        anything, nothing = self._anything, self._nothing
         if head.searches and needs and min(needs) > 0 and max(needs) < head.vocab_size:
-            allowed = None
-            if any(mask is not None for mask in masks):
-                anything = all_but([], head.vocab_size)
-                allowed = torch.from_numpy(np.stack([anything if m is None else m for m in masks]))
-            logits, ids = (part.numpy() for part in head(hidden, max(needs), allowed))
+            logits, ids = (p.numpy() for p in head(hidden, max(needs), _stacked(masks, anything)))
             for row, order in enumerate(ids.argsort(axis=1)):
                 yield logits[row, order], ids[row, order]
             return
         # Once one row has the whole head read from memory, the others may as well share it.
-        for start in range(0, len(needs), FULL_ROWS):
-            logits, ids = (part.numpy() for part in head(hidden[start : start + FULL_ROWS], 0))
+        for start in range(0, len(rows), FULL_ROWS):
+            some = slice(start, start + FULL_ROWS)
+            allowed = _stacked(masks[some], anything)
+            required = _stacked([*map(self._required, rows[some])], nothing)
+            logits, ids = (part.numpy() for part in head(hidden[some], 0, allowed, required))
             yield from zip(logits, ids, strict=True)
+
+
+def _stacked(masks: list[Bitmask | None], default: Bitmask) -> Tensor:
+    if all(mask is None for mask in masks):
+        return NO_MASK
+    return torch.from_numpy(np.stack([default if mask is None else mask for mask in masks]))
 
 
 def _sample(job: Job, index: int, logits: Floats, ids: Ids) -> None:

@@ -32,6 +32,10 @@ class Sampler:
         bias = self.params.logit_bias or {}
         return np.array([*bias], int), np.array([*bias.values()], np.float32)
 
+    @property
+    def raised_tokens(self) -> list[int]:
+        return [token for token, bias in (self.params.logit_bias or {}).items() if bias > 0]
+
     def candidates(self, ahead: int = 0) -> int:
         """How many of the best logits `sample` needs after `ahead` more tokens, or 0 for all."""
         params = self.params

@@ -43,7 +43,9 @@ def main(argv: Sequence[str]) -> None:
             "\nThis model is sensitive to bfloat16: in it, transformers has a KL of "
             f"{diagnosis.bfloat16_divergence:.2g} too. --dtype float32 is more exact."
         )
-    if settings.quantization or settings.kv_cache_dtype == "int8":
+    if plan.is_prequantized:
+        print("\ntransformers was given the rounded weights, so this KL leaves their rounding out.")
+    elif settings.quantization or settings.kv_cache_dtype == "int8":
         print(
             f"\nOn this prompt, quantization costs a mean KL of {diagnosis.divergence:.2g} from "
             "float32. Try --prompt with text of your own."

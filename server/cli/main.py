@@ -17,6 +17,7 @@ COMMANDS = {
     "serve": ("corelm.server.cli.serve", "answer OpenAI requests over HTTP"),
     "bench": ("corelm.server.cli.bench", "measure a model's speed on this machine"),
     "check": ("corelm.server.cli.check", "find out why a model talks gibberish"),
+    "quantize": ("corelm.server.cli.quantize", "write a model in 4 or 5 bits, with calibration"),
     "chat": ("corelm.server.cli.chat", "talk to a running server"),
 }
 

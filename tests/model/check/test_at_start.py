@@ -8,6 +8,7 @@ from corelm.ops.custom_op import CustomOp
 from corelm.ops.formats.packed import PackedWeight
 from corelm.ops.linear import Linear
 from corelm.ops.norms import RMSNorm
+from corelm.ops.runtime.kernels import load_kernels
 from corelm.ops.vocabulary import VocabHead
 from corelm.server.cli import check
 from tests.checkpoints import (
@@ -41,6 +42,14 @@ def test_a_wrong_integer_kernel_is_named_and_replaced(tiny, monkeypatch, caplog,
     plant(monkeypatch, op)
     assert (our_logprobs(eager(tiny, **settings), windows) - sound).abs().mean() < 0.01
     assert caplog.text.count("WRONG KERNEL") == 1 and f"WRONG KERNEL: {op.name} " in caplog.text
+
+
+@pytest.mark.parametrize("kernel", ["codes_to_panels", "rescore_logits"])
+def test_a_wrong_helper_of_a_codebook_is_caught(tiny, monkeypatch, caplog, isa, kernel):
+    monkeypatch.setattr(load_kernels(isa, False), kernel, lambda *_: None)
+    eager(tiny, isa=isa, quantization="int5")
+    assert "WRONG KERNEL: vocab_head" in caplog.text
+    assert ("WRONG KERNEL: linear" in caplog.text) == (kernel == "codes_to_panels")
 
 
 def test_without_the_check_packed_reads_give_wrong_numbers(tiny, monkeypatch):

@@ -6,21 +6,22 @@ import shutil
 import pytest
 import torch
 
-from corelm import RequestError, StartError
+from corelm import RequestError, SamplingParams, StartError
 from corelm.ops.runtime.kernels import load_kernels
 from tests.checkpoints import (
     eager,
     edit_weights,
     logprob_errors,
     plant_outliers,
+    random_tokens,
     replays,
     write_tiny,
 )
-from tests.oracle import our_divergence, reference_logprobs
+from tests.oracle import our_divergence, our_logprobs, reference_logprobs
 from tests.texts import mixed_windows
 
 # A guard for a short text. benchmarks/quality.py makes the comparison with the peers.
-MOST_DIVERGENCE = {"int8": 0.0045, "int4": 0.2}
+MOST_DIVERGENCE = {"int8": 0.0045, "int5": 0.1, "int4": 0.2}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +58,7 @@ def test_int8_stays_near_transformers(tmp_path, caplog, model_type, options, enf
 def test_a_wrong_quantizer_stops_the_start(tiny, monkeypatch):
     kernels = load_kernels("portable", False)
     real = kernels.quantize_weight
-    monkeypatch.setattr(kernels, "quantize_weight", lambda *a: real(*a[:4], a[4].roll(1, 1), a[5]))
+    monkeypatch.setattr(kernels, "quantize_weight", lambda *a: real(*a[:4], a[4].roll(1, 1)))
     with pytest.raises(StartError, match="went wrong"):
         eager(tiny, isa="portable", quantization="int4")
 
@@ -70,3 +71,43 @@ def test_rounding_hides_no_nan(tiny_copy, name, settings):
     edit_weights(tiny_copy, lambda w: w[f"model.layers.0.{name}.weight"][1, 2].fill_(math.nan))
     with pytest.raises(RequestError, match="not finite"):
         eager(tiny_copy, **settings).generate("Hello")
+
+
+def test_a_scanned_head_scores_and_picks_unlikely_tokens_in_full(tmp_path):
+    """Prompt tokens and tokens with a positive bias are far from the best here."""
+    folder = write_tiny(tmp_path, vocab_size=60000)
+    scanned, whole = (eager(folder, quantization="int8") for _ in range(2))
+    scanned._engine.runner.model.lm_head.weight.margin = 0
+    head = whole._engine.runner.model.lm_head.weight
+    head.least_panels = head.most_panels = 10**4  # every token is rescored
+    windows = [random_tokens(60)]
+    differences = our_logprobs(scanned, windows) - our_logprobs(whole, windows)
+    assert 0 < differences.abs().max() < 0.03
+    params = SamplingParams(
+        temperature=0, logit_bias=dict.fromkeys(range(1000, 60000, 200), 100), min_tokens=16
+    )
+    prompts = [[token] for token in range(16)]
+    assert scanned.generate(prompts, params) == whole.generate(prompts, params)
+
+
+def test_a_scanned_head_gives_the_same_bits_in_any_batch_and_with_drafts(tmp_path):
+    folder, lookup = (
+        write_tiny(tmp_path, vocab_size=60000),
+        {"method": "ngram", "num_speculative_tokens": 3},
+    )
+    params = [
+        SamplingParams(seed=1, logprobs=2, max_tokens=12, **more)
+        for more in (
+            {},
+            {"prompt_logprobs": 1},
+            {"allowed_token_ids": [5, 6]},
+            {"logit_bias": {7: 100}},
+            {"min_tokens": 9},
+        )
+    ]
+    prompts = [random_tokens(9, seed) for seed in range(5)]
+    solo = eager(folder, quantization="int5", max_num_seqs=1, threads=1).generate(prompts, params)
+    assert (
+        eager(folder, quantization="int5", speculative_config=lookup).generate(prompts, params)
+        == solo
+    )

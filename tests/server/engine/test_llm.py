@@ -33,6 +33,7 @@ FORMATS = [
     {"dtype": "bfloat16"},
     {"dtype": "float32"},
     {"quantization": "int8"},
+    {"quantization": "int5"},
     {"quantization": "int4", "kv_cache_dtype": "int8"},
 ]
 

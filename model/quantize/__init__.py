@@ -1,0 +1,1 @@
+"""`corelm quantize`: calibration, rounding with error feedback, and writing the checkpoint."""

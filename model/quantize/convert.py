@@ -1,0 +1,162 @@
+"""Quantizes a checkpoint one layer at a time, and measures what that costs on other text."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import torch
+from tqdm import tqdm
+
+from corelm.configs.errors import StartError
+from corelm.configs.machine import MIB, Machine
+from corelm.model.check.against_transformers import mean_divergence
+from corelm.model.check.at_start import check_kernels
+from corelm.model.load.loader import Loader
+from corelm.model.load.memory import FIXED_SCRATCH_BYTES
+from corelm.model.load.plan import ModelPlan
+from corelm.model.load.quantizing import quantize_layer
+from corelm.model.quantize.error_feedback import round_with_feedback
+from corelm.model.quantize.statistics import InputStatistics
+from corelm.model.quantize.streams import TextStream, cache_for
+from corelm.model.quantize.writer import CheckpointWriter
+from corelm.ops.attention import PagedAttention
+from corelm.ops.custom_op import intercept_ops
+from corelm.ops.formats.codebook import CodebookWeight
+from corelm.ops.formats.plain import PlainWeight, Weight
+from corelm.ops.formats.scanned_head import round_head
+from corelm.ops.layer import Layer
+from corelm.ops.linear import Linear
+
+Texts = Sequence[Sequence[int]]
+# These get five bits in int4 too. Their rounding costs the most for each weight.
+SENSITIVE = (".down_proj",)
+CALIBRATION_BITS = 8  # the calibration text runs on int8 weights, which is faster and near enough
+
+
+@torch.inference_mode()
+def quantize_checkpoint(
+    plan: ModelPlan, bits: int, calibration: Texts, held_out: Texts, writer: CheckpointWriter
+) -> float:
+    """Gives the writer every tensor. Returns the mean KL from the original on `held_out`."""
+    wrong = [name for b in (None, 8, 5) for name in check_kernels(replace(plan, weight_bits=b))]
+    cache = cache_for([*calibration, *held_out])
+    plan = replace(plan, ops=plan.ops.without(*wrong), weight_bits=None, cache=cache)
+    divergence = Converter(plan, bits, writer).run(calibration, held_out)
+    if not math.isfinite(divergence):
+        raise StartError("the logits are not finite: the weights may be damaged")
+    return divergence
+
+
+def require_memory(plan: ModelPlan, tokens: int) -> None:
+    """For the texts' residual stream, and for a layer with its moments and a Cholesky factor."""
+    moments = max(
+        sum(op.inputs**2 for op in layer.walk() if isinstance(op, Linear))
+        for layer in plan.declare().distinct_layers()
+    )
+    needed = 4 * (2 * moments + tokens * plan.config.hidden_size * 5 // 4) + FIXED_SCRATCH_BYTES
+    if (missing := needed - Machine().free_memory()) > 0:
+        raise StartError(f"lower --tokens, or allow {math.ceil(missing / MIB)} MiB more memory")
+
+
+class Converter:
+    def __init__(self, plan: ModelPlan, bits: int, writer: CheckpointWriter) -> None:
+        self.plan, self.bits, self.writer = plan, bits, writer
+        self.model, self.loader = plan.declare(), Loader(plan)
+
+    def run(self, calibration: Texts, held_out: Texts) -> float:
+        model, cache = self.model, self.plan.cache
+        for layer in self.loader.other_outer_layers(model):
+            self.loader.bind(layer)
+        self._copy_unquantized_tensors()
+        self._load_tables()
+        self.calibration = TextStream(model, calibration, cache)
+        self.exact, self.rounded = (TextStream(model, held_out, cache) for _ in range(2))
+        del model.embed_tokens.weight, model.lm_head.weight
+        for _ in tqdm(range(len(model.layers)), "Quantizing", unit="layer", mininterval=2):
+            self._convert_layer(model.layers.pop(0))
+        self._load_tables()
+        head = self._round_tables()
+        self.plan.checkpoint.refuse_leftovers()
+        return self._divergence(head)
+
+    def _convert_layer(self, layer: Layer) -> None:
+        self.loader.bind(layer)
+        originals = {op: op.weight for op in layer.walk() if isinstance(op, Linear)}
+        self.loader.prepare_kernels(layer)
+        self.exact.advance(layer)
+
+        for linear, weight in originals.items():
+            linear.weight = weight
+        quantize_layer(layer, self.plan.config.hidden_size, CALIBRATION_BITS)
+        statistics = InputStatistics()
+        with intercept_ops(statistics.observe):
+            self.calibration.advance(layer)
+
+        for op in layer.walk():
+            if isinstance(op, Linear):
+                op.weight = self._round_matrix(op, originals.pop(op), statistics)
+            elif isinstance(op, PagedAttention):
+                self.writer.add(
+                    f"{self.loader.parent_of(op)}.kv_balance", statistics.kv_balance(op)
+                )
+        self.loader.prepare_kernels(layer)
+        self.rounded.advance(layer)
+
+    def _round_matrix(self, op: Linear, weight: Weight, statistics: InputStatistics) -> Weight:
+        assert isinstance(weight, PlainWeight)
+        inputs = statistics.take_moment(op)
+        if not (inputs.moment.diagonal().isfinite().all() and weight.tensor.sum().isfinite()):
+            raise StartError(f"{op.path} meets NaN or infinity: the weights may be damaged")
+        bits = max(self.bits, 5) if op.path.endswith(SENSITIVE) else self.bits
+        codes, first = round_with_feedback(op.kernels, weight.tensor, bits, inputs), 0
+        for name, (outputs, _) in self.loader.shapes_of(op, "weight").items():
+            self.writer.add_matrix(name, codes.select(slice(first, first + outputs)))
+            first += outputs
+        return CodebookWeight(codes)
+
+    def _copy_unquantized_tensors(self) -> None:
+        in_layers = {part for layer in self.model.layers for part in layer.walk()}
+        for layer in self.model.walk():
+            is_quantized = layer in (self.model.embed_tokens, self.model.lm_head) or (
+                isinstance(layer, Linear) and layer in in_layers
+            )
+            for key in {p.key for p in layer.parameters if not (p.is_matrix and is_quantized)}:
+                for name, shape in self.loader.shapes_of(layer, key).items():
+                    self.writer.add(name, self.plan.checkpoint.read(name, *shape))
+        self.plan.checkpoint.close()
+
+    def _load_tables(self) -> None:
+        """Unconverted. In bfloat16 or float32, they are read from the file as they are used."""
+        tables = self.loader.read_tables(self.model)
+        self.model.embed_tokens.load(tables[0])
+        self.model.lm_head.load(tables[-1])
+
+    def _round_tables(self) -> Weight:
+        """Returns the head's. A tied table is stored once, as the embedding."""
+        embedding, head = self.model.embed_tokens, self.model.lm_head
+        squares = [x.square().mean(dim=0) for x in self.calibration.hidden_states(self.model)]
+        del self.calibration
+        sizes, is_tied = torch.stack(squares).mean(dim=0).sqrt(), embedding.weight is head.weight
+        for layer in (embedding,) if is_tied else (embedding, head):
+            assert isinstance(layer.weight, PlainWeight)
+            table = round_head(
+                head.kernels, layer.weight.tensor, sizes if is_tied or layer is head else None
+            )
+            [name] = self.loader.shapes_of(layer, "weight")
+            if not layer.weight.tensor.sum().isfinite():
+                raise StartError(f"{name} holds NaN or infinity: the weights may be damaged")
+            self.writer.add_table(name, table)
+        return table
+
+    def _divergence(self, rounded_head: Weight) -> float:
+        """It leaves out the embedding's rounding to 8 bits, which was not known at the start."""
+        head, exact = self.model.lm_head, self.model.lm_head.weight
+        head.load(rounded_head)
+        self.loader.prepare_kernels(head)
+        streams = self.exact.hidden_states(self.model), self.rounded.hidden_states(self.model)
+        divergences, counts = [], []
+        for expected, actual in zip(*streams, strict=True):
+            divergences.append(mean_divergence(exact.native_product(expected), head(actual, 0)[0]))
+            counts.append(len(actual))
+        return fmean(divergences, counts)

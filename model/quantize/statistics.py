@@ -1,0 +1,68 @@
+"""What a layer's ops see while calibration text runs through it."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from corelm.ops.attention import PagedAttention
+from corelm.ops.custom_op import CustomOp
+from corelm.ops.formats.rounding import LEAST_SIZE, balance
+from corelm.ops.linear import Linear
+
+BAND = 512  # rows of a moment that one product adds to
+# A sequence's first token has activations thousands of times the usual. A model whose rounding
+# ignored them would be ruined, but at full size they would drown all else. Both limits are
+# multiples of the median length of a token's input.
+MOST_LENGTH, MOST_USUAL_LENGTH = 100, 8
+
+
+class InputMoment(NamedTuple):
+    moment: Tensor  # the mean of x xᵀ, with lengths cut to MOST_LENGTH
+    usual_sizes: Tensor  # each input's root mean square, without the tokens of unusual length
+    tokens: int
+
+
+class InputStatistics:
+    """`observe` is for `intercept_ops`."""
+
+    def __init__(self) -> None:
+        self.tokens: Counter[CustomOp] = Counter()
+        self._products: dict[Linear, Tensor] = {}  # the upper half of the sum of x xᵀ
+        self._usual_squares: dict[Linear, Tensor] = {}
+        self._squares: dict[PagedAttention, Tensor] = {}  # [query, key, value][kv_heads, head_size]
+
+    def observe(self, op: CustomOp, *args: Any) -> Any:
+        self.tokens[op] += len(args[0])
+        if isinstance(op, Linear):
+            self._add_products(op, args[0])
+        elif isinstance(op, PagedAttention):
+            kv_heads = args[1].shape[1]
+            squares = [x.square().sum(0).unflatten(0, (kv_heads, -1)).mean(1) for x in args[:3]]
+            self._squares[op] = torch.stack(squares) + self._squares.get(op, 0)
+        return op.forward(*args)
+
+    def take_moment(self, op: Linear) -> InputMoment:
+        moment, tokens = self._products.pop(op), self.tokens[op]
+        for start in range(0, len(moment), BAND):
+            end = start + BAND
+            moment[end:, start:end] = moment[start:end, end:].T
+        return InputMoment(moment.div_(tokens), (self._usual_squares[op] / tokens).sqrt(), tokens)
+
+    def kv_balance(self, op: PagedAttention) -> Tensor:
+        """For an int8 KV cache."""
+        queries, keys, values = (self._squares[op] / self.tokens[op]).sqrt()
+        return torch.stack([balance(queries, keys), values.clamp(min=LEAST_SIZE)], dim=1)
+
+    def _add_products(self, op: Linear, x: Tensor) -> None:
+        if op not in self._products:
+            self._products[op] = torch.zeros(op.inputs, op.inputs)
+            self._usual_squares[op] = torch.zeros(op.inputs)
+        lengths = x.norm(dim=1) + LEAST_SIZE
+        lengths /= lengths.median()
+        self._usual_squares[op] += (lengths <= MOST_USUAL_LENGTH).float() @ x.square()
+        x = x * (MOST_LENGTH / lengths).clamp(max=1)[:, None]
+        for start in range(0, op.inputs, BAND):
+            band = self._products[op][start : start + BAND, start:]
+            band.addmm_(x[:, start : start + BAND].T, x[:, start:])

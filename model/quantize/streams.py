@@ -1,0 +1,65 @@
+"""Carries texts through a model one layer at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from corelm.configs.engine import BLOCK_SIZE
+from corelm.model.layers import CausalLM, LayerStack, Stream
+from corelm.model.load.memory import CachePlan
+from corelm.model.run.batch import Chunk, Slots, flatten
+from corelm.ops.layer import Layer
+from corelm.ops.layout import BatchLayout
+
+BATCH_TOKENS = 1024
+LOGIT_ROWS = 32  # whole rows of logits are large
+
+
+def cache_for(texts: Sequence[Sequence[int]]) -> CachePlan:
+    """Room for one batch."""
+    longest = max(map(len, texts))
+    sequences = max(1, BATCH_TOKENS // longest)
+    return CachePlan(sequences * math.ceil(longest / BLOCK_SIZE), sequences, longest)
+
+
+class _GivenStream(LayerStack):
+    """Stands in for a model's layers, to run only what comes before and after them."""
+
+    def __init__(self, output: Tensor | None = None) -> None:
+        self.output = output
+
+    def __call__(self, x: Tensor, layout: BatchLayout, rows: Tensor) -> Stream:
+        self.input = x
+        output = x if self.output is None else self.output
+        return output[rows], torch.zeros_like(output[rows])
+
+
+class TextStream:
+    """The residual stream of some texts, starting from the model's embeddings."""
+
+    def __init__(self, model: CausalLM, texts: Sequence[Sequence[int]], cache: CachePlan) -> None:
+        self.batches: list[tuple[Tensor, BatchLayout, Tensor]] = []
+        self.streams: list[Tensor] = []
+        each = cache.blocks // cache.slots
+        for first in range(0, len(texts), cache.slots):
+            chunks = [
+                Chunk(text, 0, range(i * each, (i + 1) * each), len(text), Slots(i, i))
+                for i, text in enumerate(texts[first : first + cache.slots])
+            ]
+            self.batches.append(flatten(chunks))
+            model.stack = given = _GivenStream()
+            model(*self.batches[-1])
+            self.streams.append(given.input)
+
+    def advance(self, layer: Layer) -> None:
+        for stream, (_, layout, _) in zip(self.streams, self.batches, strict=True):
+            x, residual = layer(stream, torch.zeros_like(stream), layout)
+            torch.add(x, residual, out=stream)
+
+    def hidden_states(self, model: CausalLM) -> Iterator[Tensor]:
+        """For the head, once the stream has been through every layer."""
+        for stream, batch in zip(self.streams, self.batches, strict=True):
+            model.stack = _GivenStream(stream)
+            yield from model(*batch).split(LOGIT_ROWS)

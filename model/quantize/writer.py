@@ -1,0 +1,104 @@
+"""Writes a quantized checkpoint, so that its folder looks whole only once it is."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from corelm.configs.errors import StartError, first_line
+from corelm.configs.machine import MIB
+from corelm.model.load.checkpoint import checksum, checksum_of_all
+from corelm.model.load.hub import SMALL_FILES, VOCABULARY_FILES, read_json
+from corelm.model.load.stored import METHOD, VERSION, stem
+from corelm.ops.formats.codebook import CodebookWeight, Codes
+from corelm.ops.formats.scanned_head import ScannedHead
+
+UNFINISHED = ".unfinished"  # the subfolder that holds the files until all are written
+SHARD_BYTES = 256 * MIB  # a shard is held in memory until it is full
+
+
+class CheckpointWriter:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.total_bytes = 0
+        self._pending: dict[str, Tensor] = {}
+        self._files: dict[str, str] = {}  # by the tensor's name
+        self._checksums: dict[str, int] = {}
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        self._pending[name] = tensor.clone().contiguous()  # safetensors refuses shared memory
+        self.total_bytes += tensor.nbytes
+        if sum(tensor.nbytes for tensor in self._pending.values()) >= SHARD_BYTES:
+            self._write_shard()
+
+    def add_matrix(self, name: str, codes: Codes) -> None:
+        for key, tensor in codes._asdict().items():
+            if tensor.numel():
+                self.add(f"{stem(name)}.{key}", tensor)
+
+    def add_table(self, name: str, table: ScannedHead) -> None:
+        assert isinstance(table.scan, CodebookWeight)
+        self.add_matrix(name, table.scan.codes)
+        self.add(f"{stem(name)}.fine", table.fine)
+        self.add(f"{stem(name)}.centre", table.centre)
+
+    def finish(self, source: Path, bits: int) -> None:
+        """Adds the index, the source's tokenizer and template, and config.json."""
+        if self._pending:
+            self._write_shard()
+        if len(shards := set(self._files.values())) == 1:
+            (self.folder / shards.pop()).rename(self.folder / "model.safetensors")
+        else:
+            index = {"metadata": {"total_size": self.total_bytes}, "weight_map": self._files}
+            (self.folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        for path in (p for pattern in SMALL_FILES + VOCABULARY_FILES for p in source.glob(pattern)):
+            target = self.folder / path.relative_to(source)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
+        stated = {"quant_method": METHOD, "version": VERSION, "bits": bits}
+        stated["crc32"] = checksum_of_all(self._checksums)
+        config = read_json(source / "config.json") | {"quantization_config": stated}
+        (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+    def _write_shard(self) -> None:
+        name = f"model-{len(set(self._files.values())) + 1:05}.safetensors"
+        checksums = {key: checksum(tensor) for key, tensor in self._pending.items()}
+        save_file(
+            self._pending, self.folder / name, {"format": "pt", "crc32": json.dumps(checksums)}
+        )
+        (self.folder / name).chmod(self.folder.stat().st_mode & 0o666)  # else it is private
+        self._checksums |= checksums
+        self._files |= dict.fromkeys(self._pending, name)
+        self._pending = {}
+
+
+@contextmanager
+def new_checkpoint(folder: Path) -> Iterator[CheckpointWriter]:
+    """The files move into `folder` when the block ends, and config.json moves last."""
+    unfinished = folder / UNFINISHED
+    try:
+        with ExitStack() as cleanup:
+            folder.mkdir(parents=True, exist_ok=True)
+            cleanup.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if any(path != unfinished for path in folder.iterdir()):
+                raise StartError(f"{folder} is not empty: name a new folder, or empty this one")
+            shutil.rmtree(unfinished, ignore_errors=True)  # left by a run that was killed
+            unfinished.mkdir()
+            cleanup.callback(shutil.rmtree, unfinished)
+            yield CheckpointWriter(unfinished)
+            for path in sorted(unfinished.iterdir(), key=lambda path: path.name == "config.json"):
+                path.rename(folder / path.name)
+    except BlockingIOError as error:
+        raise StartError(f"another run is writing to {folder}: name another folder") from error
+    except (OSError, SafetensorError) as error:
+        raise StartError(
+            f"{first_line(error)}: check the paths, and that {folder} has room"
+        ) from error

@@ -1,0 +1,182 @@
+"""`corelm quantize`, and serving what it writes."""
+
+import json
+import math
+import re
+import shutil
+
+import pytest
+import torch
+
+from corelm import SamplingParams, StartError
+from corelm.model.quantize import convert, writer
+from corelm.model.quantize.error_feedback import round_with_feedback
+from corelm.model.quantize.statistics import InputMoment
+from corelm.ops.formats.codebook import CodebookWeight
+from corelm.ops.formats.codebook_rounding import round_to_nearest
+from corelm.ops.runtime.isa import choose_level
+from corelm.ops.runtime.kernels import load_kernels
+from corelm.server.cli import check, quantize
+from tests.checkpoints import eager, edit_weights, essence, random_tokens, replays, write_tiny
+from tests.oracle import our_logprobs, transformers_logprobs
+
+TEXT = "".join(f"Line {number} has the square {number**2}.\n" for number in range(400))
+
+
+def run(source, target, *flags):
+    quantize.main([str(source), "-o", str(target), "--tokens", "1K", *map(str, flags)])
+    return target
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen3", {"tie_word_embeddings": True}),
+        ("qwen2", {"dtype": torch.float16, "shard": "20KB"}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 300}),
+        ("qwen3_5_text", {}),
+    ],
+)
+def test_each_family_is_written_served_and_checked(tmp_path, capsys, caplog, model_type, options):
+    source, errors, printed = write_tiny(tmp_path / "source", model_type, **options), [], []
+    windows = [random_tokens(200)]
+    reference = transformers_logprobs(source, windows, torch.float32)
+    for setting in ("int5", "int4"):
+        folder = run(source, tmp_path / setting, "-q", setting)
+        printed.append(float(re.search(r"model: (\S+), on", capsys.readouterr().out)[1]))
+        llm = eager(folder, kv_cache_dtype="int8")
+        errors.append((our_logprobs(llm, windows) - reference).abs().mean())
+    instant = (our_logprobs(eager(source, quantization="int4"), windows) - reference).abs().mean()
+    assert errors[0] < errors[1] < 1.5 * instant and 0 < printed[0] < printed[1]
+    assert replays(llm) and "WRONG" not in caplog.text
+    with pytest.raises(SystemExit) as ended:
+        check.main([str(folder), "--enforce-eager"])
+    report = capsys.readouterr().out
+    assert "first wrong op" not in report
+    assert float(re.search(r"from transformers\) +(\S+)", report)[1]) < printed[1] / 5
+    # Random recurrent layers magnify the rounding of inputs past the limit of the check.
+    assert not ended.value.code or model_type == "qwen3_5_text"
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+def test_feedback_beats_rounding_to_nearest_on_correlated_inputs(bits):
+    kernels, weight = load_kernels(choose_level("auto"), False), torch.randn(64, 200)
+    mixing = torch.randn(200, 200) * torch.logspace(-2, 0, 200)[:, None]
+    seen, unseen = (torch.randn(8000, 200) @ mixing for _ in range(2))
+    sizes, moment = seen.square().mean(dim=0).sqrt(), seen.T @ seen / len(seen)
+    nearest = round_to_nearest(kernels, weight, bits, sizes)
+    guided = CodebookWeight(
+        round_with_feedback(kernels, weight, bits, InputMoment(moment, sizes, len(seen)))
+    )
+    errors = [(unseen @ (w.rows(torch.arange(64)) - weight).T).norm() for w in (nearest, guided)]
+    assert errors[1] < 0.65 * errors[0]
+
+
+@pytest.fixture(scope="module")
+def quantized(tiny, tmp_path_factory):
+    return run(tiny, tmp_path_factory.mktemp("quantized"))
+
+
+def test_same_bits_in_any_batch_and_on_any_threads(quantized):
+    prompts = [random_tokens(length) for length in (1, 40, 200)]
+    params = SamplingParams(max_tokens=20, seed=1, logprobs=2, prompt_logprobs=1)
+    solo = eager(quantized, max_num_seqs=1, threads=1, max_num_batched_tokens=7)
+    assert essence(eager(quantized).generate(prompts, params)) == essence(
+        solo.generate(prompts, params)
+    )
+
+
+def test_the_calibration_text_can_be_kept(tiny, tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    run(tiny, tmp_path / "out", "--text", tmp_path / "text", "--save-text", tmp_path / "kept")
+    assert (tmp_path / "kept").read_text().count("has the square") > 20
+    with pytest.raises(StartError, match="a new file"):
+        run(tiny, tmp_path / "again", "--text", tmp_path / "text", "--save-text", tmp_path / "text")
+
+
+def test_a_large_model_is_written_in_shards(tiny, quantized, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "SHARD_BYTES", 20_000)
+    assert len([*run(tiny, tmp_path / "out").glob("model-*.safetensors")]) > 2
+    params = SamplingParams(temperature=0, logprobs=1)
+    assert eager(tmp_path / "out").generate("Hi", params) == eager(quantized).generate("Hi", params)
+
+
+def test_a_shard_of_another_run_is_refused(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "SHARD_BYTES", 20_000)
+    first, second = (run(tiny, tmp_path / str(seed), "--seed", seed) for seed in (1, 2))
+    shutil.copy(second / "model-00002.safetensors", first)
+    with pytest.raises(StartError, match="do not belong"):
+        eager(first)
+
+
+def test_a_folder_takes_one_run_at_a_time(tiny, tmp_path):
+    with writer.new_checkpoint(tmp_path), pytest.raises(StartError, match="another run"):
+        run(tiny, tmp_path)
+
+
+def test_a_template_that_refuses_leaves_free_text(tiny_copy, tmp_path):
+    (tiny_copy / "chat_template.jinja").write_text("{{ raise_exception('no') }}")
+    assert eager(run(tiny_copy, tmp_path / "out")).generate("Hi")
+
+
+@pytest.mark.parametrize("name", ["lm_head", "model.layers.1.mlp.up_proj", "model.norm"])
+def test_damaged_weights_give_no_checkpoint(tiny_copy, tmp_path, name):
+    edit_weights(tiny_copy, lambda weights: weights[f"{name}.weight"][..., 2].fill_(math.nan))
+    (tmp_path / "text").write_text(TEXT)
+    with pytest.raises(StartError, match="may be damaged"):
+        run(tiny_copy, tmp_path / "out", "--text", tmp_path / "text")
+    assert not [*(tmp_path / "out").iterdir()]
+
+
+def test_a_text_file_as_windows_saves_it_gives_the_same_checkpoint(tiny, quantized, tmp_path):
+    (tmp_path / "unix").write_text(TEXT)
+    (tmp_path / "windows").write_text(TEXT, "utf-8-sig", newline="\r\n")
+    unix, windows = (
+        run(tiny, tmp_path / f"{n}.out", "--text", tmp_path / n) for n in ("unix", "windows")
+    )
+    assert eager(unix).generate("Hi") == eager(windows).generate("Hi")
+    assert files(unix)["model.safetensors"] != files(quantized)["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [(b"Too short.", "too short"), (TEXT.encode("utf-16"), "as UTF-8")],
+    ids=["short", "UTF-16"],
+)
+def test_a_text_file_that_cannot_serve_is_refused(tiny, tmp_path, content, named):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(StartError, match=named):
+        run(tiny, tmp_path / "out", "--text", tmp_path / "text")
+
+
+def test_what_cannot_be_quantized_is_refused(tiny, quantized, tmp_path):
+    before = files(quantized)
+    with pytest.raises(StartError, match="is not empty"):
+        run(tiny, quantized)
+    assert files(quantized) == before
+    with pytest.raises(StartError, match="quantized already"):
+        run(quantized, tmp_path / "again")
+    with pytest.raises(StartError, match="in int4 already"):
+        eager(quantized, quantization="int8")
+
+
+def test_an_interrupted_run_leaves_nothing_that_looks_whole(tiny, tmp_path, monkeypatch):
+    out, killed = tmp_path / "out", tmp_path / "killed"
+
+    def interrupt(*_):
+        shutil.copytree(out, killed)  # as SIGKILL would leave it
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(writer, "SHARD_BYTES", 20_000)
+        patch.setattr(convert.Converter, "_divergence", interrupt)
+        run(tiny, out)
+    assert not [*out.iterdir()] and [*killed.glob("*/*.safetensors")]
+    with pytest.raises(StartError, match=r"config.json"):
+        eager(killed)
+    config = json.loads((run(tiny, killed) / "config.json").read_text())
+    assert config["quantization_config"]["version"] == 1 and eager(killed).generate("Hi")
