@@ -59,7 +59,10 @@ def openvino_divergence(folder: Path, windows: Tensor, reference: list[Tensor]) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("peers", nargs="*", type=Path, help="GGUF files, or OpenVINO's folders")
+    about = "GGUF files, OpenVINO's folders, or folders from `corelm quantize`"
+    parser.add_argument("files", nargs="*", type=Path, help=about)
+    about = "our settings that need no file, by comma; default: %(default)s"
+    parser.add_argument("--instant", default="none,int8,int5,int4", help=about)
     parser.add_argument("--llama-perplexity", default="llama-perplexity", metavar="PROGRAM")
     parser.add_argument("--windows", type=int, default=11, help="of each kind of text; up to 11")
     args = parser.parse_args()
@@ -70,17 +73,20 @@ def main() -> None:
         line = {"server": name, "kl": round(divergence, 6), "tokens": len(windows) * SCORED}
         print(json.dumps(line), flush=True)
 
-    report("corelm", our_divergence(args.model, windows, reference))
-    for bits in ("int8", "int4"):
-        settings = {"quantization": bits, "kv_cache_dtype": "int8"}
-        report(f"corelm {bits}", our_divergence(args.model, windows, reference, **settings))
+    for bits in filter(None, args.instant.split(",")):
+        settings = {} if bits == "none" else {"quantization": bits, "kv_cache_dtype": "int8"}
+        name = f"corelm {bits}".removesuffix(" none")
+        report(name, our_divergence(args.model, windows, reference, **settings))
     with tempfile.NamedTemporaryFile() as base:
         write_base(Path(base.name), windows, reference)
-        for peer in args.peers:
-            if peer.is_dir():
-                report(peer.name, openvino_divergence(peer, windows, reference))
+        for path in args.files:
+            if path.is_file():
+                divergence = llama_divergence(args.llama_perplexity, path, Path(base.name))
+            elif (path / "openvino_model.xml").exists():
+                divergence = openvino_divergence(path, windows, reference)
             else:
-                report(peer.stem, llama_divergence(args.llama_perplexity, peer, Path(base.name)))
+                divergence = our_divergence(str(path), windows, reference, kv_cache_dtype="int8")
+            report(path.name.removesuffix(".gguf"), divergence)
 
 
 if __name__ == "__main__":

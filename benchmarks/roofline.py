@@ -26,7 +26,13 @@ from corelm.ops.runtime.isa import choose_level
 from tests.ops import build
 
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD_SIZE, VOCAB = 1024, 3072, 16, 8, 128, 151936
-WEIGHT_BYTES = {None: 1.5, 8: 1.016, 4: 0.578}  # by bits, scales included
+WEIGHT_BYTES = {
+    None: 1.5,
+    8: 1.016,
+    5: 0.633,
+    4: 0.578,
+    "stored 4": 0.508,
+}  # by bits, scales included
 COLD_BYTES = 400e6  # beyond any last-level cache
 
 
@@ -49,7 +55,7 @@ def linear_cases(config: OpConfig) -> Iterator[Case]:
         layers = [build.linear(config, matrix, None, bits) for _ in range(int(COLD_BYTES / stored))]
         for rows in (1, 4, 16, 192):
             calls = [partial(op, torch.randn(rows, inputs)) for op in layers[: 4000 // rows]]
-            name = f"{f'int{bits}' if bits else 'exact'} linear {inputs}>{outputs}, {rows} rows"
+            name = f"{f'{bits}-bit' if bits else 'exact'} linear {inputs}>{outputs}, {rows} rows"
             yield Case(name, calls, stored, 2 * rows * size, bool(bits))
 
 

@@ -33,7 +33,7 @@ def time_kernels(spent: Counter[str]) -> None:
         return call
 
     module = import_module(f"corelm._kernels_{choose_level('auto')}")
-    for name in (*module.signatures, "top_logits"):
+    for name in (*module.signatures, "top_logits", "rescore_logits"):
         setattr(module, name, timed(name, getattr(module, name)))
 
 
