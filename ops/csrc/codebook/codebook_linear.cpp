@@ -111,15 +111,26 @@ ALWAYS_INLINE inline void multiply_blocks(const ChunkProduct& chunk, int top, in
 
 constexpr int kBlockBytes = kRotation / kUnitInputs * kCodeUnitBytes;  // in each stream
 
-// With few rows, memory is the limit, so each line is used as it is decoded.
+// Up to this many rows, storing the decoded levels would cost more than it saves.
+constexpr int kFewRows = std::max(kDirectRows, 5);
+
+// Uses each line as it is decoded. If the sums of a whole panel would crowd the tables out of the
+// registers, it takes one strip of columns at a time.
 template <int Rows, int Bits>
 void multiply_as_decoded(const ChunkProduct& chunk, const Decoder<Bits> decode,
-                         Streams<Bits> streams) {
-  const auto levels = [&](int line, int vector) ALWAYS_INLINE {
-    if (line % 4 == 0 && vector == 0) streams.prefetch(1024 + line / 4 * 64);
-    return decode(streams, line, vector);
-  };
-  multiply_blocks<Rows, kPanelVectors>(chunk, 0, 0, levels, [&] { streams.next += kBlockBytes; });
+                         const Streams<Bits> start) {
+  constexpr int kVectors = Rows == 1 || (Rows == 2 && Bits == 4) ? std::min(kPanelVectors, 4) : 2;
+  constexpr int kPartBytes = kVectors * sizeof(Bytes);
+  for (int first = 0; first < kPanelVectors; first += kVectors) {
+    Streams<Bits> streams{start.next + first * sizeof(Bytes), start.stride};
+    const auto levels = [&](int line, int vector) ALWAYS_INLINE {
+      if (line % 8 == 0 && vector == 0)
+        streams.template prefetch<kPartBytes>(1024 + line / 8 * kCodeUnitBytes);
+      return decode(streams, line, vector);
+    };
+    multiply_blocks<Rows, kVectors>(chunk, 0, first * kLanes, levels,
+                                    [&] { streams.next += kBlockBytes; });
+  }
 }
 
 // One tile times a strip of decoded levels, [line][2]. It prefetches its share of the next chunk.
@@ -210,10 +221,10 @@ void codebook_linear(const Output& out, const Tensor& x, const Tensor& panels, c
                                  {index ? work : Grid{}, index + 1 < chunks ? work : result},
                                  layout.chunk_size(index) / kRotation};
         prefetch<64>(chunk.scales + 4 * kPanel);
-        if (height > kDirectRows)
+        if (height > kFewRows)
           multiply_after_decoding(chunk, height, decode, streams);
         else
-          with_rows<kDirectRows>(
+          with_rows<kFewRows>(
               height, [&]<int Rows>() { multiply_as_decoded<Rows>(chunk, decode, streams); });
       }
     });
