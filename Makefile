@@ -16,8 +16,9 @@ serve: install
 	$(BIN)/serve $(ARGS)
 
 # The whole suite runs in two processes: much of it waits for a start or for the compiler.
+# Idle OpenMP threads must then spin only briefly, or they take each other's cores.
 test: $(VENV)/.dev
-	$(BIN)/pytest $(or $(TESTS),--numprocesses 2 --dist loadfile)
+	GOMP_SPINCOUNT=2000 $(BIN)/pytest $(or $(TESTS),--numprocesses 2 --dist loadfile)
 
 # The kernels' tests under ASan and UBSan: by default, on the level that this CPU is given.
 LEVELS ?= $(shell $(BIN)/python -c 'from corelm.ops.runtime import isa; print(isa.choose_level("auto"))')

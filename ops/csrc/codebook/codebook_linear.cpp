@@ -134,9 +134,9 @@ void multiply_as_decoded(const ChunkProduct& chunk, const Decoder<Bits> decode,
 }
 
 // One tile times a strip of decoded levels, [line][2]. It prefetches its share of the next chunk.
-template <int Rows, int Bits>
+template <int Rows>
 __attribute__((noinline)) void multiply_strip(const ChunkProduct& chunk, int top, int left,
-                                              const Bytes* strip, Streams<Bits> ahead,
+                                              const Bytes* strip, Streams<kNibbleStreams> ahead,
                                               int ahead_step) {
   const auto levels = [&](int line, int vector) ALWAYS_INLINE {
     if (line % 8 == 0 && vector == 0) ahead.prefetch(0), ahead.next += ahead_step;
@@ -155,13 +155,15 @@ void multiply_after_decoding(const ChunkProduct& chunk, int rows, const Decoder<
       UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
         strips[v / 2][2 * (block * kBlockLines + line) + v % 2] = decode(streams, line, v);
 
+  if constexpr (Bits == 5) prefetch<kChunkBlocks * kBlockBytes>(streams[kNibbleStreams]);
   const int tiles = ceil_div(rows, kTileRows), taller = rows % tiles, least = rows / tiles;
   const int ahead_step = std::min<int>(64, ceil_div(kBlockBytes / 2, tiles * kStrips));
   for (int strip = 0; strip < kStrips; strip++)
     for (int tile = 0, row = 0; tile < tiles; tile++) {
       const int height = least + (tile < taller);
       with_rows<kTileRows>(height, [&]<int Rows>() {
-        multiply_strip<Rows>(chunk, row, strip * 2 * kLanes, strips[strip], streams, ahead_step);
+        multiply_strip<Rows>(chunk, row, strip * 2 * kLanes, strips[strip],
+                             {streams.next, streams.stride}, ahead_step);
       });
       row += height;
       streams.next += 2 * chunk.blocks * ahead_step;

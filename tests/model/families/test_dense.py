@@ -128,6 +128,6 @@ def test_a_second_start_reuses_the_compile_cache(tiny):
     assert (counters["fxgraph_cache_hit"], counters["fxgraph_cache_miss"]) == (1, 0)
 
 
-def test_error_on_trained_weights_is_at_most_half_that_of_bfloat16(talking):
-    errors = mean_errors(str(talking), 2048)
+def test_error_on_trained_weights_is_at_most_half_that_of_bfloat16(talking, is_long):
+    errors = mean_errors(str(talking), 2048 if is_long else 512)
     assert max(errors["eager"], errors["compiled"]) <= errors["transformers bfloat16"] / 2

@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from corelm.ops.vocabulary import VocabHead
 from tests.checkpoints import random_tokens
 from tests.oracle import transformers_logprobs
 
@@ -59,7 +58,7 @@ def test_what_lm_eval_sends(client, tiny, max_tokens):
 def test_prompt_logprobs_repeat_and_hold_few_rows_of_logits(client, monkeypatch):
     head, rows = client.worker.engine.runner.model.lm_head, []
     monkeypatch.setattr(
-        head, "form", lambda op, x, k: rows.append(len(x)) or VocabHead.forward_cpu(op, x, k)
+        head, "forward", lambda x, *rest: rows.append(len(x)) or head.forward_cpu(x, *rest)
     )
     body = {"prompt": random_tokens(400), "echo": True, "logprobs": 1, "temperature": 0}
     first, second = (client.complete(**body)["choices"] for _ in range(2))
