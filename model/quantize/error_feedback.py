@@ -2,10 +2,11 @@
 
 This is the method of GPTQ (Frantar et al., 2022), in the form of LDLQ (Chee et al., 2023). With
 E = W - Q and the second moment H = L Lᵀ, the error of the results is |E L|². Columns are rounded
-from the last to the first, and each aims at the value that cancels the errors so far.
+from the last to the first, and each aims at the value that cancels the errors so far. Each
+chunk of columns is rounded with several scales, and each row keeps the one that loses least.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from corelm.model.quantize.statistics import InputMoment
 from corelm.ops.formats.codebook import Codes
 from corelm.ops.formats.codebook_rounding import (
     CODEBOOKS,
+    Codebook,
     chunk_scales,
     pack_codes,
     rotate_rows,
@@ -28,27 +30,32 @@ from corelm.ops.formats.rounding import CHUNK, HADAMARD, ROTATION, weight_balanc
 LEAST_DAMPING, DAMPING_PER_INPUT = 0.02, 0.4
 # Feedback deals with large inputs by itself, so the balance mostly evens out the weights' columns.
 BALANCE_POWER = 0.125
-HEADROOM = 1.03  # feedback spreads the targets beyond the weights themselves
+# Multiples of the scale that suits a chunk's size. A negative one mirrors the levels.
+TRIAL_SCALES = (0.94, -0.96, 0.98, -1.0, 1.02, -1.04, 1.07, -1.11)
 MOST_WEIGHTS = 1 << 23  # rounded at a time, which bounds the memory
+
+
+class Feedback(NamedTuple):
+    """Of the rotated inputs, in the order of their rounding, reversed."""
+
+    order: Tensor  # it keeps each chunk in its place
+    matrix: Tensor  # L, scaled to a unit diagonal
+    costs: Tensor  # of each input's squared error: the squares of L's own diagonal
 
 
 def round_with_feedback(kernels: Any, weight: Tensor, bits: int, inputs: InputMoment) -> Codes:
     """It overwrites `inputs.moment`."""
     balance = weight_balance(weight, inputs.usual_sizes, power=BALANCE_POWER)
-    order, feedback = _feedback_matrix(inputs, balance)
-    codebook, parts = CODEBOOKS[bits], []
+    feedback, codebook, parts = _feedback(inputs, balance), CODEBOOKS[bits], []
     for rows in weight.split(max(1, MOST_WEIGHTS // weight.shape[1])):
-        rotated = rotate_rows(kernels, rows, balance)
-        scales = chunk_scales(rotated, codebook.deviation / HEADROOM)
-        solver = ColumnSolver(rotated.T[order], scales.T.float(), (order // CHUNK).tolist(), bits)
-        solver.solve(feedback, 0, len(order))
-        codes = solver.codes[order.argsort()].T.contiguous()
-        parts.append(pack_codes(codes, scales, codebook, balance))
+        columns = rotate_rows(kernels, rows, balance).T[feedback.order]
+        codes, scales = _round_columns(columns, feedback, codebook)
+        codes = codes[feedback.order.argsort()].T.contiguous()
+        parts.append(pack_codes(codes, scales.T.contiguous(), codebook, balance))
     return stack_codes(parts)
 
 
-def _feedback_matrix(inputs: InputMoment, balance: Tensor) -> tuple[Tensor, Tensor]:
-    """The order of the rotated inputs, smallest first, and L in that order with a unit diagonal."""
+def _feedback(inputs: InputMoment, balance: Tensor) -> Feedback:
     moment, usual_powers = inputs.moment, (inputs.usual_sizes * balance).square()
     moment *= balance
     moment *= balance[:, None]
@@ -61,24 +68,44 @@ def _feedback_matrix(inputs: InputMoment, balance: Tensor) -> tuple[Tensor, Tens
     moment.diagonal().add_(floor)  # for inputs that the text never reached
     for rows in moment.split(ROTATION):
         rows.copy_((HADAMARD @ rows).unflatten(1, (-1, ROTATION)).matmul(HADAMARD).flatten(1))
-    order = moment.diagonal().argsort(stable=True)
+    order = moment.diagonal().argsort(stable=True)  # the largest inputs are rounded first
+    order = order[(order // CHUNK).argsort(stable=True)]
     factor = moment.index_select(0, order)
     torch.index_select(factor, 1, order, out=moment)
     torch.linalg.cholesky(moment, out=factor.T)
-    return order, factor.T.div_(factor.diagonal().clone())
+    diagonal = factor.diagonal().clone()
+    return Feedback(order, factor.T.div_(diagonal), diagonal.square())
 
 
-class ColumnSolver:
-    """Holds a weight transposed, [inputs, outputs], so that each of its columns is contiguous."""
+def _round_columns(
+    columns: Tensor, feedback: Feedback, codebook: Codebook
+) -> tuple[Tensor, Tensor]:
+    """From a transposed weight, [inputs, outputs], to codes and scales [chunks, outputs]."""
+    targets, codes, scales = columns.clone(), [], []
+    for start in reversed(range(0, len(columns), CHUNK)):
+        chunk = slice(start, start + CHUNK)
+        trials = ChunkTrials(columns[chunk], targets[chunk], codebook)
+        trials.solve(feedback.matrix[chunk, chunk], 0, len(trials.codes))
+        best_codes, best_scales, errors = trials.best(feedback.costs[chunk])
+        targets[:start].addmm_(feedback.matrix[chunk, :start].T, errors)
+        codes.insert(0, best_codes)
+        scales.insert(0, best_scales)
+    return torch.cat(codes), torch.stack(scales)
 
-    def __init__(self, columns: Tensor, scales: Tensor, chunk_of: list[int], bits: int) -> None:
-        self.errors, self.targets = columns, columns.clone()  # a column's error, once it is rounded
-        self.codes = torch.empty(columns.shape, dtype=torch.uint8)
-        self.scales, self.inverses = scales.contiguous(), scales.reciprocal().nan_to_num(0, 0, 0)
-        self.inverses = self.inverses.contiguous()
-        self.chunk_of = chunk_of
-        self.nearest = CODEBOOKS[bits].nearest()
-        self.nearest_levels = torch.tensor(CODEBOOKS[bits].levels).float()[self.nearest.long()]
+
+class ChunkTrials:
+    """Rounds a chunk at every trial scale at once. Its tensors are [inputs, trials * outputs]."""
+
+    def __init__(self, columns: Tensor, targets: Tensor, codebook: Codebook) -> None:
+        usual = chunk_scales(targets.T, codebook.deviation).float()[:, 0]
+        self.scales = torch.cat([usual * factor for factor in TRIAL_SCALES]).bfloat16().float()
+        self.inverses = self.scales.reciprocal().nan_to_num(0, 0, 0)
+        # A column of `errors` holds the weight until it is rounded, and one of `targets` then
+        # holds how far the target was missed.
+        self.errors, self.targets = (x.repeat(1, len(TRIAL_SCALES)) for x in (columns, targets))
+        self.codes = torch.empty(self.errors.shape, dtype=torch.uint8)
+        self.nearest = codebook.nearest()
+        self.nearest_levels = torch.tensor(codebook.levels).float()[self.nearest.long()]
 
     def solve(self, feedback: Tensor, start: int, end: int) -> None:
         """By halves, so that nearly all the arithmetic is in large matrix products."""
@@ -92,9 +119,16 @@ class ColumnSolver:
         )
         self.solve(feedback, start, middle)
 
+    def best(self, costs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes, scale and errors of each output's best trial."""
+        losses = (costs @ self.targets.square_()).view(len(TRIAL_SCALES), -1)
+        outputs = losses.shape[1]
+        kept = losses.argmin(dim=0) * outputs + torch.arange(outputs)
+        return self.codes[:, kept], self.scales[kept].bfloat16(), self.errors[:, kept]
+
     def _round(self, column: int) -> None:
-        chunk = self.chunk_of[column]
-        places = table_places(self.targets[column] * self.inverses[chunk])
+        places = table_places(self.targets[column] * self.inverses)
         torch.index_select(self.nearest, 0, places, out=self.codes[column])
-        levels = self.nearest_levels.index_select(0, places)
-        self.errors[column].addcmul_(levels, self.scales[chunk], value=-1)
+        rounded = self.nearest_levels.index_select(0, places).mul_(self.scales)
+        self.errors[column] -= rounded
+        self.targets[column] -= rounded
