@@ -10,7 +10,7 @@ TORCH := torch==2.13.0+cpu
 # The folders are listed too, so that a file which is moved or deleted also causes a rebuild.
 CSRC := $(shell find ops/csrc 2>/dev/null)
 
-.PHONY: serve test sanitize sanitized-kernels aarch64 lint install torch
+.PHONY: serve test sanitize sanitized-kernels emulate emulated-kernels lint install torch
 
 serve: install
 	$(BIN)/serve $(ARGS)
@@ -32,29 +32,24 @@ sanitize: sanitized-kernels $(VENV)/.dev
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest tests/ops --capture=sys --kernels build/sanitized/corelm $(TESTS)
 
-# Compiles the kernels for 64-bit Arm, on any Debian host. tests/aarch64.sh also runs them.
-aarch64: $(patsubst ops/csrc/%.cpp,build/aarch64/%.o,$(filter %.cpp,$(CSRC)))
+# The kernels' tests on levels that this CPU lacks: Arm under qemu, and AMX as a scalar model.
+EMULATED ?= neon_i8mm amx_model
+emulated-kernels: $(addprefix build/emulated/,$(EMULATED))
 
-PYTHON_HEADERS = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
-AARCH64_HEADERS := build/aarch64/headers
-AARCH64_CXX = aarch64-linux-gnu-g++ -std=c++20 -Og -fopenmp -fvisibility=hidden -Wall -Werror \
-	-DCORELM_MODULE=_kernels_portable -DCORELM_ISA_HEADER='"isa/portable.h"' -Iops/csrc \
-	-isystem $(PYTHON_HEADERS) -isystem $(AARCH64_HEADERS)/nanobind/include \
-	-idirafter $(AARCH64_HEADERS)
+emulate: emulated-kernels $(VENV)/.dev
+	$(BIN)/pytest $(or $(TESTS),tests/ops/test_formats_at_start.py) \
+		--emulate $(addprefix build/emulated/,$(EMULATED))
 
-build/aarch64/%.o: ops/csrc/%.cpp build/aarch64/common.h.gch
+CXX_neon := aarch64-linux-gnu-g++ -static
+CXX_neon_dotprod := $(CXX_neon) -march=armv8.2-a+dotprod
+CXX_neon_i8mm := $(CXX_neon) -march=armv8.2-a+dotprod+i8mm
+CXX_amx_model := g++
+EMULATED_SOURCES := $(filter-out %/module.cpp,$(filter %.cpp,$(CSRC))) tests/emulated/serve_calls.cpp
+
+build/emulated/%: $(CSRC) tests/emulated/serve_calls.cpp tests/emulated/amx_model.h
 	@mkdir -p $(@D)
-	$(AARCH64_CXX) -include build/aarch64/common.h -c $< -o $@
-
-# The headers that every kernel includes are parsed only once.
-build/aarch64/common.h.gch: $(filter %.h,$(CSRC)) | $(AARCH64_HEADERS)
-	printf '#include "%s"\n' registry.h threads.h > $(basename $@)
-	$(AARCH64_CXX) $(basename $@) -o $@
-
-# Debian's Python.h includes a pyconfig.h for each architecture. The host's will do for compiling.
-$(AARCH64_HEADERS): | $(BIN)/pip
-	$(BIN)/pip install --quiet --target $@ 'nanobind>=3.1,<4'
-	ln -s /usr/include/$$(g++ -print-multiarch) $@/aarch64-linux-gnu
+	$(CXX_$*) -std=c++20 $(or $(OPTIMIZE),-Og) -fopenmp -ffp-contract=off -fno-math-errno -Wall -Werror \
+		-Iops/csrc -Iops/csrc/isa -Itests/emulated -DCORELM_ISA_HEADER='"$*.h"' $(EMULATED_SOURCES) -o $@
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

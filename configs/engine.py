@@ -10,6 +10,7 @@ from corelm.configs.flag_values import length, name_or_none, size
 from corelm.configs.speculation import EXAMPLE, Speculation
 
 BLOCK_SIZE = 32  # tokens in a block of the KV cache; the attention kernel is built for it
+MOST_REPLAYED_TOKENS = 64  # in larger steps, Python's share is slight
 DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
 WEIGHT_BITS = {None: None, "int8": 8, "int5": 5, "int4": 4}
 CACHE_DTYPES = ("auto", "bfloat16", "int8")
@@ -39,7 +40,7 @@ class EngineConfig:
     compilation_config: Mapping[str, Any] = flag(
         {}, 'which ops run in C++, as {"custom_ops": ["none", "+rms_norm"]}', short="-cc"
     )
-    isa: str = flag("auto", "the kernels: portable, avx2, avx512, avx512_vnni or avx512_bf16")
+    isa: str = flag("auto", "the kernels' instruction set, such as avx2, avx512_vnni, amx or neon")
     threads: int | None = flag(None, "default: the physical cores that we may use")
     max_model_len: int | None = flag(None, "default: the model's, or what fits", type=length)
     max_num_seqs: int = flag(128, "the most sequences in a step")

@@ -1,5 +1,6 @@
 """What this process may use of the machine: cores and memory, under any cgroup limits."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,26 @@ MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 HELD = (("anon", "shmem"), ("total_rss", "total_shmem"))
 
 
+Cpus = frozenset[int]
+
+
+def cpu_list(text: str) -> list[int]:
+    """From Linux's form, as in 0-3,8."""
+    spans = [[*map(int, span.split("-"))] for span in text.split(",") if span]
+    return [cpu for span in spans for cpu in range(span[0], span[-1] + 1)]
+
+
+def usable_cpus() -> Cpus:
+    """With OMP_PROC_BIND or OMP_PLACES, OpenMP binds the thread that loads it to its first place.
+    The other places then tell what the process was given."""
+    cpus, openmp = os.sched_getaffinity(0), ctypes.CDLL(None)
+    for place in range(openmp.omp_get_num_places() if hasattr(openmp, "omp_get_num_places") else 0):
+        ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+        openmp.omp_get_place_proc_ids(place, ids)
+        cpus.update(ids)
+    return frozenset(cpus)
+
+
 @dataclass(frozen=True)
 class Machine:
     """Reads Linux's /proc and /sys under `root`."""
@@ -20,9 +41,21 @@ class Machine:
 
     def threads(self) -> int:
         """One for each physical core that we may use, and no more than the CPU quota pays for."""
+        return max(1, min([len(self.cores()), *self._cpu_quotas()]))
+
+    def cores(self) -> list[Cpus]:
+        """The physical cores that we may use, node by node. Each is a set of logical CPUs."""
         siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = {self._read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}
-        return max(1, min([len(cores), *self._cpu_quotas()]))
+        cores: dict[str | int, set[int]] = {}
+        for cpu in (cpu for node in self.nodes() for cpu in sorted(node)):
+            cores.setdefault(self._read(siblings.format(cpu)) or cpu, set()).add(cpu)
+        return [*map(frozenset, cores.values())]
+
+    def nodes(self) -> list[Cpus]:
+        """Our CPUs on each NUMA node that has any."""
+        ours, folders = usable_cpus(), self.root.glob("sys/devices/system/node/node[0-9]*")
+        nodes = [ours & {*cpu_list(self._read(folder / "cpulist"))} for folder in folders]
+        return sorted(filter(None, [*nodes, ours.difference(*nodes)]), key=min)
 
     def free_memory(self) -> int:
         """Bytes that this process can still take. File pages count as free."""

@@ -37,6 +37,10 @@ class OpConfig:
             return True
         return not self.compiled and "none" not in self.custom_ops
 
+    def uncompiled(self) -> "OpConfig":
+        """For an op outside the compiled layers."""
+        return replace(self, compiled=False)
+
     def without(self, *names: str) -> "OpConfig":
         kept = [entry for entry in self.custom_ops if entry in BASES or entry[1:] not in names]
         return replace(self, custom_ops=(*kept, *(f"-{name}" for name in names)))

@@ -45,6 +45,7 @@ class CausalLM(Layer):
     layers: list[Layer]  # each is called as (x, residual, layout, rows=ALL_ROWS) -> Stream
     norm: RMSNorm
     lm_head: VocabHead
+    replays = False  # set at the start, if its steps can be recorded
 
     registry: ClassVar[dict[str, type["CausalLM"]]] = {}  # by model_type
     architectures: ClassVar[set[str]]

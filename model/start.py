@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from corelm.model.check.at_start import check_kernels, check_replay
+from corelm.model.check.at_start import check_replay, sound_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.loader import load_model
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.compile import compile_layers
-from corelm.model.run.replay import ReplayingStack
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.runtime.memory import release_freed_memory
 
@@ -20,11 +19,10 @@ logger = logging.getLogger(__name__)
 
 @torch.inference_mode()
 def start_model(plan: ModelPlan) -> CausalLM:
-    """An op whose kernel fails the check runs natively."""
     started = time.perf_counter()
-    wrong = check_kernels(plan)
+    plan = replace(plan, ops=sound_ops(plan))
     logger.info("Kernels checked against native forms in %.2f s.", time.perf_counter() - started)
-    return start_unchecked(replace(plan, ops=plan.ops.without(*wrong)))
+    return start_unchecked(plan)
 
 
 def start_unchecked(plan: ModelPlan) -> CausalLM:
@@ -33,8 +31,7 @@ def start_unchecked(plan: ModelPlan) -> CausalLM:
     model = load_model(plan)
     if plan.ops.compiled:
         model.stack = LayerStack(model.layers, compile_layers(model))
-    if check_replay(model, plan.cache.max_len):
-        model.stack = ReplayingStack(model.layers, model.stack.run_layer)
+    model.replays = check_replay(model, plan.cache.max_len)
     _log_dispatch(model, plan)
     release_freed_memory()
     return model
@@ -53,13 +50,13 @@ def _log_dispatch(model: CausalLM, plan: ModelPlan) -> None:
     runners: dict[str, set[str]] = {}
     for op in model.walk():
         if isinstance(op, CustomOp):
-            in_graph = plan.ops.compiled and op is not model.lm_head
+            in_graph = plan.ops.compiled and op not in (model.norm, *model.lm_head.walk())
             native = "Inductor" if in_graph else "native torch"
             runners.setdefault(f"C++ {plan.ops.isa}" if op.uses_kernel else native, set()).add(
                 op.name
             )
     mode = "torch.compile" if plan.ops.compiled else "eager"
-    replay = "on" if isinstance(model.stack, ReplayingStack) else "off"
+    replay = "on" if model.replays else "off"
     logger.info("Mode: %s. Threads: %d. Step replay: %s.", mode, torch.get_num_threads(), replay)
     for runner, names in sorted(runners.items()):
         logger.info("%s: %s", runner, ", ".join(sorted(names)))

@@ -29,6 +29,10 @@ class CustomOp(Layer):
     kernel_in_both_modes: ClassVar[bool] = False
 
     def __init__(self, ops: OpConfig) -> None:
+        self.choose_form(ops)
+
+    def choose_form(self, ops: OpConfig) -> None:
+        """Only before the op is loaded."""
         self.kernels = load_kernels(ops.isa, ops.compiled)
         self.uses_kernel = self.kernel_runs_under(ops)
 

@@ -9,8 +9,7 @@ from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.formats.plain import Weight
 from corelm.ops.layer import Layer
-from corelm.ops.runtime.kernels import load_kernels
-from corelm.ops.runtime.memory import short_lived
+from corelm.ops.sampler import TokenSampler
 
 NO_MASK = torch.empty(0)
 
@@ -38,9 +37,9 @@ class VocabHead(CustomOp):
     kernel_in_both_modes = True
 
     def __init__(self, ops: OpConfig, vocab_size: int, hidden_size: int) -> None:
-        super().__init__(ops)
-        self.kernels = load_kernels(ops.isa, False)  # the head is never part of a graph
-        self.hidden_size = hidden_size
+        super().__init__(ops.uncompiled())
+        self.sampler = TokenSampler(ops.uncompiled())
+        self.vocab_size, self.hidden_size = vocab_size, hidden_size
         self.declare_matrix(vocab_size, hidden_size, name="lm_head.weight")
 
     def load(self, weight: Weight) -> None:
@@ -51,6 +50,13 @@ class VocabHead(CustomOp):
     def searches(self) -> bool:
         """Whether a top k costs less than all the logits."""
         return self.uses_kernel and self.weight.searches
+
+    def sample(
+        self, hidden: Tensor, top_k: int, allowed: Tensor, required: Tensor, *draws: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's new token, and its logits. `draws` are TokenSampler's last two arguments."""
+        logits, ids = self(hidden, top_k, allowed, required)
+        return self.sampler(logits, ids if top_k else NO_MASK, allowed, *draws), logits
 
     def forward_native(
         self, hidden: Tensor, top_k: int, allowed: Tensor = NO_MASK, required: Tensor = NO_MASK
@@ -64,7 +70,7 @@ class VocabHead(CustomOp):
     ) -> tuple[Tensor, Tensor]:
         if top_k and self.searches:
             return self.weight.top_logits(hidden, top_k, allowed)
-        logits = short_lived(len(hidden), self.vocab_size)
+        logits = self.kernels.empty_logits(len(hidden), self.vocab_size)
         self.weight.multiply(logits, hidden, torch.empty(0))
         self.weight.rescore(logits, hidden, allowed, required)
         return self._select(logits, top_k, allowed)

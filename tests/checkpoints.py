@@ -9,7 +9,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from corelm import LLM
-from corelm.model.run.replay import ReplayingStack
 from tests.oracle import our_logprobs, transformers_logprobs
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -106,7 +105,7 @@ def eager(folder, **settings):
 
 
 def replays(llm):
-    return isinstance(llm._engine.runner.model.stack, ReplayingStack)
+    return llm._engine.runner.model.replays
 
 
 def logprob_errors(llm, folder, tokens=300):

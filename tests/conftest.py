@@ -1,14 +1,15 @@
 import shutil
 import time
+from contextlib import ExitStack
 
 import pytest
 import torch
 
 from benchmarks.make_checkpoint import copy_qwen3_files, make_talking
 from corelm.model.run.runner import Runner
-from corelm.model.sampling.sampler import Sampler
 from corelm.server.engine.engine import Engine
 from tests.checkpoints import TRAINED, byte_tokenizer, thinking_tokenizer, write_tiny
+from tests.scripts import scripted
 from tests.servers import threaded_server
 
 
@@ -60,22 +61,17 @@ def thinker(tmp_path_factory):
 
 
 @pytest.fixture
-def script(monkeypatch):
+def script():
     """script(text) makes new sequences say `text`, then end, as far as their rules allow."""
 
     def say(text, tokenizer=None):
         tokenizer = tokenizer or byte_tokenizer()
         tokens = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+        scripts.close()
+        scripts.enter_context(scripted(tokens))
 
-        def sample(self, logits, ids, position):
-            step = position - vars(self).setdefault("first_position", position)
-            wanted = tokens[min(step, len(tokens) - 1)]
-            return wanted if wanted in ids else int(ids[logits.argmax()])
-
-        monkeypatch.setattr(Sampler, "sample", sample)
-        monkeypatch.setattr(Sampler, "candidates", lambda self, ahead: 0)
-
-    return say
+    with ExitStack() as scripts:
+        yield say
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The test suite's own options. They need nothing of the server, so emulated runs can use them."""
+"""The test suite's own options."""
 
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
@@ -8,14 +8,15 @@ import pytest
 import torch
 from hypothesis import settings
 
-from corelm.ops.formats import packed, quantized
 from corelm.ops.runtime import memory
 from corelm.ops.runtime.isa import available_levels
+from tests.emulated.module import emulated_module
 
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the long form of each random test")
     parser.addoption("--kernels", type=Path, help="test the kernel modules in this folder")
+    parser.addoption("--emulate", type=Path, nargs="+", help="test these programs' kernels instead")
 
 
 def pytest_configure(config):
@@ -25,11 +26,14 @@ def pytest_configure(config):
     )
     settings.load_profile("seeded")
     config.levels = available_levels()
+    if programs := config.option.emulate:
+        config.levels = [program.name for program in programs]
+        sys.modules.update({f"corelm._kernels_{p.name}": emulated_module(p) for p in programs})
     if folder := config.option.kernels:
         config.levels = [level for level in config.levels if load_level(folder, level)]
         assert config.levels, f"{folder} has no kernels for this CPU"
-        for module in (memory, packed, quantized):  # a sanitizer watches only the heap
-            module.reserve = lambda size, huge_bytes=0: torch.zeros(size, dtype=torch.uint8)
+        # A sanitizer watches only the heap.
+        memory.reserve = lambda size, huge_bytes=0: torch.zeros(size, dtype=torch.uint8)
 
 
 def load_level(folder, level):

@@ -23,8 +23,8 @@ import corelm
 from corelm.configs.api import ApiConfig
 from corelm.configs.chat import ChatConfig
 from corelm.configs.engine import EngineConfig
-from corelm.model.sampling.sampler import Sampler
 from tests.checkpoints import eager, thinking_tokenizer, write_tiny
+from tests.scripts import scripted
 from tests.servers import threaded_server, user
 
 RECORD = Path(__file__).with_suffix(".txt")
@@ -198,14 +198,7 @@ def facts(folder):
     tokenizer.save_pretrained(write_tiny(folder))
     found = {*command_facts(), *variable_facts(), *python_facts(folder)}
     tokens = [*tokenizer.encode(REPLY, add_special_tokens=False), tokenizer.eos_token_id]
-
-    def sample(sampler, logits, ids, position):
-        return tokens[position - vars(sampler).setdefault("first_position", position)]
-
-    with (
-        patch.multiple(Sampler, sample=sample, candidates=lambda *_: 0),
-        threaded_server(folder) as client,
-    ):
+    with scripted(tokens), threaded_server(folder) as client:
         return found | {*http_facts(client)}
 
 

@@ -18,6 +18,7 @@ from corelm.configs.api import ApiConfig
 from corelm.configs.chat import ChatConfig
 from corelm.configs.engine import EngineConfig
 from corelm.server.api.http.service import Service
+from corelm.server.api.http.transport.listener import bind_tcp
 from corelm.server.api.server import Server
 from corelm.server.engine.worker import EngineWorker
 
@@ -132,7 +133,8 @@ def threaded_server(folder, api=None, chat=None, **settings):
     settings = {"enforce_eager": True, "served_model_name": ["tiny", "alias"]} | settings
     worker = EngineWorker(EngineConfig(model=str(folder), **settings))
     server = Server(Service(worker, ApiConfig(**api or {}, chat=ChatConfig(**chat or {}))))
-    listener = socket.create_server(("127.0.0.1", 0))
+    listener = bind_tcp("127.0.0.1", 0)
+    listener.listen()
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:

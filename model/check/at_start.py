@@ -1,24 +1,39 @@
 """The checks at every start: of the kernels, and of replayed steps."""
 
 import logging
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from corelm.configs.engine import BLOCK_SIZE
+from corelm.configs.ops import OpConfig
 from corelm.model.check.kernels import Comparison, compare_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.loader import load_sample
 from corelm.model.load.memory import CachePlan
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.batch import Chunk, Slots, flatten
-from corelm.model.run.replay import ReplayingStack
+from corelm.model.run.replay import HeadInputs, Replayer
 from corelm.ops.formats.scanned_head import ScannedHead
+from corelm.ops.runtime.isa import FALLBACKS
+from corelm.ops.runtime.tape import NotReplayableError
+from corelm.ops.sampler import Draw
+from corelm.ops.vocabulary import NO_MASK
 
 logger = logging.getLogger(__name__)
 
 PROBE_VOCABULARY = 1000
+
+
+def sound_ops(plan: ModelPlan) -> OpConfig:
+    """An op whose kernel fails the check runs natively, unless its level has a fallback."""
+    wrong = check_kernels(plan)
+    if wrong and (lower := FALLBACKS.get(plan.ops.isa)):
+        return sound_ops(replace(plan, ops=replace(plan.ops, isa=lower)))
+    return plan.ops.without(*wrong)
 
 
 def check_kernels(plan: ModelPlan) -> list[str]:
@@ -40,12 +55,13 @@ def check_kernels(plan: ModelPlan) -> list[str]:
             failures.setdefault(comparison.op, comparison)
     for failure in failures.values():
         logger.warning(
-            "WRONG KERNEL: %s (%s) %s at %s. Its native form runs instead, which is slower. "
+            "WRONG KERNEL: %s (%s) %s at %s. %s runs instead, which is slower. "
             "Please report this, with your CPU and model.",
             failure.op,
             plan.ops.isa,
             failure.raised or f"is off by {failure.error:.2g} of the largest value",
             failure.where,
+            f"The level {lower}" if (lower := FALLBACKS.get(plan.ops.isa)) else "Its native form",
         )
     return list(failures)
 
@@ -58,23 +74,25 @@ def _load_probe(plan: ModelPlan, vocab_size: int) -> CausalLM:
 
 
 def check_replay(model: CausalLM, max_len: int) -> bool:
-    """Whether decode steps can be recorded whole, and have the right bits when replayed."""
+    """Whether steps can be recorded whole, and have the right bits when replayed."""
     # Four layers are enough for a tape to reuse its memory.
-    layers = [*dict.fromkeys([*model.layers[:4], *model.distinct_layers()])]
-    noise = torch.Generator().manual_seed(0)
-    for tokens in (1, 2):
-        steps = []
-        for start in range(0, min(3 * tokens, max_len - tokens + 1), tokens):
-            x = torch.randn(tokens, model.lm_head.hidden_size, generator=noise)
-            _, layout, rows = flatten([Chunk([0] * tokens, start, [0], tokens)])
-            steps.append((x, layout, rows))
-        if len(steps) < 2:
+    short = copy(model)
+    short.layers = [*dict.fromkeys([*model.layers[:4], *model.distinct_layers()])]
+    short.stack = LayerStack(short.layers, model.stack.run_layer)
+    head, replayer = model.lm_head, Replayer(short)
+    steps = [Chunk([0, 1, 2], 0, [0], 3), Chunk([3], 3, [0], 1)]
+    if min(max_len, head.vocab_size) < 4:
+        return False
+    expected = [short(*flatten([chunk])) for chunk in steps]
+    for chunk, hidden, top_k in zip(steps, expected, (0, int(head.searches)), strict=True):
+        settings = torch.tensor([Draw()] * chunk.wanted, dtype=torch.float64)
+        inputs = NO_MASK, NO_MASK, settings, torch.empty(0, 4)
+        try:
+            actual = replayer.run([chunk], top_k, HeadInputs(*inputs))
+        except NotReplayableError as error:
+            logger.info("Steps cannot be replayed: %s.", error)
             return False
-        plain = LayerStack(layers, model.stack.run_layer)
-        replaying = ReplayingStack(layers, model.stack.run_layer)
-        expected = torch.cat([torch.cat(plain(*step)) for step in steps])
-        actual = torch.cat([torch.cat(replaying(*step)) for step in steps])
-        is_whole = not any(recording.tape.missed_op for recording in replaying.recordings.values())
-        if not (is_whole and torch.equal(actual, expected)):
+        pairs = zip(actual, head.sample(hidden, top_k, *inputs), strict=True)
+        if not all(np.array_equal(ours[: len(plain)], plain) for ours, plain in pairs):
             return False
     return True

@@ -14,6 +14,7 @@ from corelm.model.run.batch import Chunk, flatten
 from corelm.model.sampling.bitmask import words
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops
+from corelm.ops.sampler import Draw, TokenSampler
 from corelm.ops.vocabulary import NO_MASK, VocabHead
 
 # The size of attention scores up to which rounding them stays well within the tolerance.
@@ -48,7 +49,7 @@ def compare_ops(
 
     def run_both(op: CustomOp, *args: Any) -> Any:
         expected = op.forward_native(*args)
-        if op.kernel_runs_under(plan.ops):
+        if op.kernel_runs_under(plan.ops.uncompiled() if op is native.norm else plan.ops):
             # An op that the loader cannot reach has no weights or cache, so it is its own twin.
             comparisons.append(compare_call(twins.get(op, op), args, expected))
             if isinstance(op, PagedAttention) and (excess := _score_excess(op, *args[:2])) > 1:
@@ -58,7 +59,7 @@ def compare_ops(
         return expected
 
     head = native.lm_head
-    if native.embed_tokens.weight is head.weight and head.kernel_runs_under(plan.ops):
+    if head.kernel_runs_under(plan.ops):
         token_ids = flatten(steps[0])[0]
         error = relative_error(checked.embed_tokens(token_ids), native.embed_tokens(token_ids))
         comparisons.append(Comparison(head.name, "embed_tokens", error, 0))
@@ -67,12 +68,21 @@ def compare_ops(
             hidden = native(*flatten(chunks))
             top_k, shape = min(5, head.vocab_size), (len(hidden), words(head.vocab_size))
             mask = torch.full(shape, 0x1248, dtype=torch.int32)
-            head(hidden, 0)
-            head(hidden, top_k)
-            head(hidden, top_k, mask)
+            draws = _varied_draws(len(hidden), head.vocab_size)
+            for count, allowed in ((0, NO_MASK), (top_k, NO_MASK), (top_k, mask)):
+                head.sample(hidden, count, allowed, NO_MASK, *draws)
+            head.sampler(head(hidden, 0)[0], NO_MASK, mask, *draws)
             if head.weight.rescores:
                 head(hidden, 0, NO_MASK, mask)
     return comparisons
+
+
+def _varied_draws(rows: int, vocab_size: int) -> tuple[Tensor, Tensor]:
+    """The sampler's settings and adjustments. The first kind has the most steps."""
+    kinds = [Draw(2, 0, 0.6, 1e-9), Draw(2, 4, 0.9), Draw()]
+    draws = [kinds[row % 3]._replace(position=row, adjustments=1) for row in range(rows)]
+    adjustments = [[row % vocab_size, 1, 1.5, 0.5] for row in range(rows)]
+    return torch.tensor(draws, dtype=torch.float64), torch.tensor(adjustments)
 
 
 def compare_call(twin: CustomOp, args: Any, expected: Any) -> Comparison:
@@ -87,6 +97,8 @@ def compare_call(twin: CustomOp, args: Any, expected: Any) -> Comparison:
         picked = full.gather(1, actual[1].long().clamp(0, full.shape[1] - 1))
         picked = picked.masked_fill(actual[0] == -math.inf, -math.inf)
         actual, expected = (actual[0], picked), (expected[0], expected[0])
+    elif isinstance(twin, TokenSampler):  # another token is wrong, however near its id
+        actual, expected = (actual == expected).float(), torch.ones(len(expected))
     elif twin.cache_spec:  # one head's result may cancel to nothing, so a row is a whole token
         actual, expected = actual.flatten(1), expected.flatten(1)
     if not isinstance(expected, tuple):

@@ -11,7 +11,7 @@ from corelm.model.layers import CausalLM
 from corelm.model.load import quantizing, stored
 from corelm.model.load.memory import new_kv_cache
 from corelm.model.load.plan import ModelPlan
-from corelm.ops.formats.packed import PackedWeight, SketchedWeight
+from corelm.ops.formats.packed import PackedWeight, SketchedWeight, TableWeight
 from corelm.ops.formats.plain import PlainWeight, Weight
 from corelm.ops.layer import KVSpec, Layer, StateSpec
 from corelm.ops.linear import Linear
@@ -63,9 +63,16 @@ class Loader:
         if self.plan.weight_bits and not self.plan.is_prequantized:
             quantizing.quantize_head(model.lm_head, model.norm)
         self.prepare_kernels(model.lm_head)
-        if table and isinstance(table[0], PlainWeight):
-            table[0].tensor = table[0].tensor.clone()  # else it would keep the file mapped
-        model.embed_tokens.load(table[0] if table else model.lm_head.weight)
+        embedding = self._embedding(table[0], model.lm_head) if table else model.lm_head.weight
+        model.embed_tokens.load(embedding)
+
+    @staticmethod
+    def _embedding(table: Weight, head: VocabHead) -> Weight:
+        """Its rows are read in C++ if the head runs there, as a tied table's are."""
+        if isinstance(table, PlainWeight):
+            table.tensor = table.tensor.clone()  # else it would keep the file mapped
+            return TableWeight(head.kernels, table.tensor) if head.uses_kernel else table
+        return table.for_kernels(head.kernels) if head.uses_kernel else table
 
     def bind(self, layer: Layer) -> None:
         """Loads it and all below it, with weights unconverted, and allocates their caches."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from corelm.configs.engine import BLOCK_SIZE, EngineConfig
+from corelm.configs.engine import BLOCK_SIZE, MOST_REPLAYED_TOKENS, EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB
 from corelm.model.layers import CausalLM
@@ -63,7 +63,8 @@ def scratch_bytes(model: CausalLM, step_tokens: int, dtype: torch.dtype) -> int:
         # A product's input is held twice: as it came, and as the kernel arranges it.
         widths = sum(2 * op.inputs + op.outputs for op in layer.walk() if isinstance(op, Linear))
         most = max(most, 4 * step_tokens * widths, count_parameters(layer) * dtype.itemsize)
-    return FIXED_SCRATCH_BYTES + most
+    # A replay keeps its own logits, and the sampler a copy of those that it adjusts.
+    return FIXED_SCRATCH_BYTES + most + 2 * 4 * MOST_REPLAYED_TOKENS * model.lm_head.vocab_size
 
 
 def cache_bytes(model: CausalLM, kv_dtype: torch.dtype) -> tuple[int, int]:

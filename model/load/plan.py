@@ -46,6 +46,7 @@ class ModelPlan:
         """A new model, with shapes and no data."""
         rope = self.config.rope._replace(max_positions=self.cache.max_len)
         model = self.family(replace(self.config, rope=rope), self.ops)
+        model.norm.choose_form(self.ops.uncompiled())
         model.assign_paths()
         return model
 

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.model.check.against_transformers import mean_divergence
-from corelm.model.check.at_start import check_kernels
+from corelm.model.check.at_start import sound_ops
 from corelm.model.load.loader import Loader
 from corelm.model.load.memory import FIXED_SCRATCH_BYTES
 from corelm.model.load.plan import ModelPlan
@@ -39,9 +39,9 @@ def quantize_checkpoint(
     plan: ModelPlan, bits: int, calibration: Texts, held_out: Texts, writer: CheckpointWriter
 ) -> float:
     """Gives the writer every tensor. Returns the mean KL from the original on `held_out`."""
-    wrong = [name for b in (None, 8, 5) for name in check_kernels(replace(plan, weight_bits=b))]
-    cache = cache_for([*calibration, *held_out])
-    plan = replace(plan, ops=plan.ops.without(*wrong), weight_bits=None, cache=cache)
+    for checked_bits in (None, 8, 5):
+        plan = replace(plan, ops=sound_ops(replace(plan, weight_bits=checked_bits)))
+    plan = replace(plan, weight_bits=None, cache=cache_for([*calibration, *held_out]))
     divergence = Converter(plan, bits, writer).run(calibration, held_out)
     if not math.isfinite(divergence):
         raise StartError("the logits are not finite: the weights may be damaged")

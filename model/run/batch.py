@@ -1,14 +1,15 @@
 """A step's work as integers, and its translation into tensors."""
 
+from array import array
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from corelm.ops.layout import BatchLayout
+from corelm.ops.runtime.recording import as_tensor
 
 
 class Slots(NamedTuple):
@@ -31,24 +32,38 @@ class Chunk(NamedTuple):
 
 def flatten(chunks: Sequence[Chunk]) -> tuple[Tensor, BatchLayout, Tensor]:
     """The model's arguments: token ids, their layout, and the rows wanted."""
+    token_ids, *layout = map(as_tensor, flat_arrays(chunks))
+    ends = accumulate(len(chunk.token_ids) for chunk in chunks)
+    rows = [
+        row
+        for chunk, end in zip(chunks, ends, strict=True)
+        for row in range(end - chunk.wanted, end)
+    ]
+    return token_ids, BatchLayout(*layout), torch.tensor(rows, dtype=torch.int32)
+
+
+def flat_arrays(chunks: Sequence[Chunk]) -> list[memoryview]:
+    """Token ids, and the fields of BatchLayout."""
     token_ids: list[int] = []
     positions: list[int] = []
-    rows: list[int] = []
-    starts = [0]
-    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
-    snapshots = np.full(sum(len(chunk.token_ids) for chunk in chunks), -1, np.int32)
-    for chunk, table in zip(chunks, tables, strict=True):
-        for seen, slot in chunk.slots.snapshots.items():
-            snapshots[len(token_ids) + seen - chunk.start - 1] = slot
-        token_ids += chunk.token_ids
-        positions += range(chunk.start, chunk.start + len(chunk.token_ids))
-        rows += range(len(token_ids) - chunk.wanted, len(token_ids))
+    tables: list[int] = []
+    slots: list[int] = []
+    snapshots: list[int] = []
+    starts, width = [0], max(len(chunk.blocks) for chunk in chunks)
+    for own_ids, start, blocks, _, own_slots in chunks:
+        snapshots += [-1] * len(own_ids)
+        for seen, slot in own_slots.snapshots.items():
+            snapshots[len(token_ids) + seen - start - 1] = slot
+        token_ids += own_ids
+        positions += range(start, start + len(own_ids))
         starts.append(len(token_ids))
-        table[: len(chunk.blocks)] = chunk.blocks
-    slots = [(chunk.slots.source, chunk.slots.target) for chunk in chunks]
-    parts: list[ArrayLike] = [positions, starts, tables, slots, snapshots]
-    return _tensor(token_ids), BatchLayout(*map(_tensor, parts)), _tensor(rows)
+        tables += [*blocks, *[0] * (width - len(blocks))]
+        slots += own_slots.source, own_slots.target
+    parts = (token_ids, 0), (positions, 0), (starts, 0), (tables, width), (slots, 2), (snapshots, 0)
+    return [as_array("i", values, columns) for values, columns in parts]
 
 
-def _tensor(values: ArrayLike) -> Tensor:
-    return torch.from_numpy(np.asarray(values, np.int32))
+def as_array(kind: Literal["i", "d"], values: Sequence[Any], columns: int = 0) -> memoryview:
+    """A vector or a matrix. With cold caches, a tensor takes several times as long to make."""
+    vector = memoryview(array(kind, values))
+    return vector.cast("B").cast(kind, (len(values) // columns, columns)) if columns else vector

@@ -1,55 +1,93 @@
-"""Replays a recording of the layers' kernel calls when a step has a recent one's shape."""
+"""Records a whole step, from token ids to new tokens, and replays it for any batch and context."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from corelm.model.layers import LayerStack, Stream
+from corelm.configs.engine import MOST_REPLAYED_TOKENS
+from corelm.model.layers import ALL_ROWS, CausalLM, LayerStack, Stream
+from corelm.model.run.batch import Chunk, flat_arrays, flatten
+from corelm.model.sampling.bitmask import words
+from corelm.model.sampling.scores import Floats
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
-from corelm.ops.runtime.tape import Tape
+from corelm.ops.runtime.recording import Recording, TapedStep
+from corelm.ops.runtime.tape import Buffers, Tape
+from corelm.ops.sampler import Draw
 
-MOST_TAPED_TOKENS = 64  # in all recordings together; in larger steps, Python's share is slight
-
-
-class Recording(NamedTuple):
-    tape: Tape
-    inputs: list[Tensor]
-    outputs: Stream
+FEW_TOKENS = 2  # in the second tape; with one token, torch would not keep the strides of views
+TOP_K_STEP = 8  # a top k is rounded up to a multiple of this, so that few recordings are needed
 
 
-class ReplayingStack(LayerStack):
-    def __init__(self, layers: Sequence[Layer], run_layer: Callable[..., Stream]) -> None:
+class HeadInputs(NamedTuple):
+    """The last arguments of VocabHead.sample."""
+
+    allowed: Tensor
+    required: Tensor
+    settings: Tensor | memoryview
+    adjustments: Tensor
+
+
+class Outputs(NamedTuple):
+    tokens: memoryview
+    logits: Floats
+
+
+class Replayer:
+    """For steps in which every row is wanted. Recording raises NotReplayableError."""
+
+    def __init__(self, model: CausalLM) -> None:
+        self.model = model
+        self.recordings: dict[int, tuple[Recording, Outputs]] = {}  # by the head's top k
+        self._buffers: Buffers = {}
+
+    def run(self, chunks: Sequence[Chunk], top_k: int, head: HeadInputs) -> Outputs:
+        """The results have spare rows at their end, and are valid until the next call."""
+        if top_k > 1:
+            top_k = min(top_k + -top_k % TOP_K_STEP, self.model.lm_head.vocab_size)
+        recording, outputs = self.recordings.get(top_k) or self.record(top_k)
+        arrays = flat_arrays(chunks)
+        recording.replay(len(arrays[0]), (*arrays, *head))
+        return outputs
+
+    @torch.inference_mode()
+    def record(self, top_k: int) -> tuple[Recording, Outputs]:
+        large, outputs = self._tape(MOST_REPLAYED_TOKENS, top_k, self._buffers)
+        small, _ = self._tape(FEW_TOKENS, top_k, {})
+        self.recordings[top_k] = Recording(self.model.lm_head.kernels, large, small), outputs
+        return self.recordings[top_k]
+
+    def _tape(self, tokens: int, top_k: int, buffers: Buffers) -> tuple[TapedStep, Outputs]:
+        model, tape = copy(self.model), Tape(buffers)
+        head = model.lm_head
+        zeros = torch.zeros(tokens, head.hidden_size)
+        model.stack = _TapedStack(model.layers, model.stack.run_layer, tape, zeros)
+        token_ids, layout, _ = flatten([Chunk([0], 0, [0, 0], 1)] * tokens)
+        mask = torch.empty(tokens, words(head.vocab_size), dtype=torch.int32)
+        settings = torch.tensor([Draw()] * tokens, dtype=torch.float64)
+        inputs = mask, torch.empty_like(mask), settings, torch.empty(1, 4)
+        with tape.record():
+            hidden = model(token_ids, layout, ALL_ROWS)
+            tape.next_layer()
+            new_tokens, logits = head.sample(hidden, top_k, *inputs)
+        step = TapedStep(tokens, (token_ids, *layout, *inputs), tape.calls)
+        return step, Outputs(new_tokens.numpy().data, logits.numpy())
+
+
+class _TapedStack(LayerStack):
+    def __init__(
+        self, layers: Sequence[Layer], run_layer: Callable[..., Stream], tape: Tape, zeros: Tensor
+    ) -> None:
         super().__init__(layers, run_layer)
-        self.recordings: dict[tuple[torch.Size, ...], Recording] = {}  # the last used is last
+        self.tape, self.zeros = tape, zeros
 
     def __call__(self, x: Tensor, layout: BatchLayout, rows: Tensor) -> Stream:
-        """The results are valid until the next call."""
-        if len(rows) < len(x) or len(x) > MOST_TAPED_TOKENS:
-            return super().__call__(x, layout, rows)
-        inputs = [x, *layout]
-        shapes = tuple(tensor.shape for tensor in inputs)
-        recording = self.recordings.pop(shapes, None)
-        if recording is None:
-            self.recordings[shapes] = recording = self._record(inputs)
-            return recording.outputs
-        self.recordings[shapes] = recording
-        if recording.tape.missed_op:
-            return super().__call__(x, layout, rows)
-        for recorded, new in zip(recording.inputs, inputs, strict=True):
-            recorded.copy_(new)
-        recording.tape.replay()
-        return recording.outputs
-
-    def _record(self, inputs: list[Tensor]) -> Recording:
-        recordings, tokens = self.recordings, len(inputs[0])
-        while tokens + sum(len(r.inputs[0]) for r in recordings.values()) > MOST_TAPED_TOKENS:
-            del recordings[next(iter(recordings))]
-        tape, inputs = Tape(), [tensor.clone() for tensor in inputs]
-        x, residual, layout = inputs[0], torch.zeros_like(inputs[0]), BatchLayout(*inputs[1:])
+        residual = self.zeros
         for layer in self.layers:
-            with tape.record_layer():
-                x, residual = self.run_layer(layer, x, residual, layout)
-        return Recording(tape, inputs, (x, residual))
+            self.tape.next_layer()
+            x, residual = self.run_layer(layer, x, residual, layout)
+        self.tape.next_layer()
+        return x, residual

@@ -1,6 +1,6 @@
 """Runs one step: chunks of tokens in, new tokens and their scores out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,13 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from corelm.configs.engine import MOST_REPLAYED_TOKENS
 from corelm.model.layers import CausalLM
-from corelm.model.run.batch import Chunk, flatten
-from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask, is_set
-from corelm.model.sampling.sampler import Sampler
-from corelm.model.sampling.scores import Floats, Ids, Scores, score
+from corelm.model.run.batch import Chunk, as_array, flatten
+from corelm.model.run.replay import HeadInputs, Replayer
+from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
+from corelm.model.sampling.sampler import NO_ADJUSTMENTS, Sampler
+from corelm.model.sampling.scores import Floats, Scores, score
+from corelm.ops.runtime.recording import as_tensor
+from corelm.ops.sampler import NO_TOKEN, Draw
 from corelm.ops.vocabulary import NO_MASK
 
+EMPTY_TABLE = torch.from_numpy(NO_ADJUSTMENTS)
 FULL_ROWS = 48  # whole rows of logits held at once, which bounds their memory
 
 
@@ -45,55 +50,73 @@ class Row(NamedTuple):
 class Runner:
     def __init__(self, model: CausalLM) -> None:
         self.model = model
+        self.replayer = Replayer(model) if model.replays else None
         self._anything = all_but([], model.lm_head.vocab_size)
         self._nothing = np.zeros_like(self._anything)
 
-    @torch.inference_mode()
     def run(self, jobs: Sequence[Job]) -> None:
-        hidden = self.model(*flatten([job.chunk for job in jobs]))
-        rows: list[Row] = []
+        chunks = [job.chunk for job in jobs]
+        rows = [
+            Row(job, index, is_target)
+            for job in jobs
+            for is_target, items in ((True, job.targets), (False, job.allowed))
+            for index in range(len(items))
+        ]
+        top_k = self._top_k(rows)
+        count = sum(len(chunk.token_ids) for chunk in chunks)
+        if self.replayer and len(rows) == count <= MOST_REPLAYED_TOKENS:
+            tokens, logits = self.replayer.run(chunks, top_k, self._head_inputs(rows))
+            _take_results(rows, tokens[:count].tolist(), logits)
+        else:
+            self._run_in_python(chunks, rows, top_k)
         for job in jobs:
-            rows += (Row(job, index, True) for index in range(len(job.targets)))
-            rows += (Row(job, index, False) for index in range(len(job.allowed)))
-        for row, (logits, ids) in zip(rows, self._logits(hidden, rows), strict=True):
-            job, index, is_target = row
-            follows_wrong_guess = not is_target and index and job.token_ids != job.draft[:index]
-            if job.failed or follows_wrong_guess:
-                continue
-            if not np.isfinite(logits.max()):
-                job.failed = True
-            elif is_target:
-                alternatives = job.sampler.params.prompt_logprobs or 0
-                job.target_scores.append(score(logits, job.targets[index], alternatives))
-            else:
-                _sample(job, index, logits, ids)
+            job.sampler.accept(job.token_ids)
 
-    def _required(self, row: Row) -> Bitmask | None:
-        """For a head that rescores: the tokens that matter to this row, however unlikely."""
-        head, job = self.model.lm_head, row.job
-        if not head.weight.rescores:
-            return None
-        ids = [job.targets[row.index_in_job]] if row.is_target else job.sampler.raised_tokens
-        return bitmask(ids, head.vocab_size) if ids else None
+    @torch.inference_mode()
+    def _run_in_python(self, chunks: list[Chunk], rows: list[Row], top_k: int) -> None:
+        hidden, count = self.model(*flatten(chunks)), len(rows) if top_k else FULL_ROWS
+        for start in range(0, len(rows), count):
+            some = slice(start, start + count)
+            inputs = map(as_tensor, self._head_inputs(rows[some]))
+            tokens, logits = self.model.lm_head.sample(hidden[some], top_k, *inputs)
+            _take_results(rows[some], tokens.tolist(), logits.numpy())
 
-    def _logits(self, hidden: Tensor, rows: list[Row]) -> Iterator[tuple[Floats, Ids]]:
-        """Each row's logits and their ids, in id order: all, or the best that its sampler needs."""
+    def _top_k(self, rows: list[Row]) -> int:
+        """How many of the best logits are enough for every row, or 0 for all. Once one row has the
+        whole head read from memory, the others may as well share it."""
         head = self.model.lm_head
+        if not (rows and head.searches):
+            return 0
         needs = [0 if is_target else job.sampler.candidates(i) for job, i, is_target in rows]
-        masks = [None if is_target else job.allowed[i] for job, i, is_target in rows]
-        anything, nothing = self._anything, self._nothing
-        if head.searches and needs and min(needs) > 0 and max(needs) < head.vocab_size:
-            logits, ids = (p.numpy() for p in head(hidden, max(needs), _stacked(masks, anything)))
-            for row, order in enumerate(ids.argsort(axis=1)):
-                yield logits[row, order], ids[row, order]
-            return
-        # Once one row has the whole head read from memory, the others may as well share it.
-        for start in range(0, len(rows), FULL_ROWS):
-            some = slice(start, start + FULL_ROWS)
-            allowed = _stacked(masks[some], anything)
-            required = _stacked([*map(self._required, rows[some])], nothing)
-            logits, ids = (part.numpy() for part in head(hidden[some], 0, allowed, required))
-            yield from zip(logits, ids, strict=True)
+        return max(needs) if min(needs) > 0 and max(needs) < head.vocab_size else 0
+
+    def _head_inputs(self, rows: list[Row]) -> HeadInputs:
+        settings: list[float] = []
+        tables, allowed, required = [], [], []
+        for job, index, is_target in rows:
+            position = job.chunk.start + len(job.chunk.token_ids) - len(job.draft) + index
+            draw, table = (
+                (Draw(), NO_ADJUSTMENTS)
+                if is_target
+                else job.sampler.draw(position, job.draft[:index])
+            )
+            settings += draw
+            tables += [table] if len(table) else []
+            allowed.append(None if is_target else job.allowed[index])
+            required.append(
+                self._required([job.targets[index]] if is_target else job.sampler.raised_tokens)
+            )
+        return HeadInputs(
+            _stacked(allowed, self._anything),
+            _stacked(required, self._nothing),
+            as_array("d", settings, len(Draw._fields)),
+            torch.from_numpy(np.concatenate(tables)) if tables else EMPTY_TABLE,
+        )
+
+    def _required(self, ids: list[int]) -> Bitmask | None:
+        """For a head that rescores: the tokens that matter to a row, however unlikely."""
+        head = self.model.lm_head
+        return bitmask(ids, head.vocab_size) if ids and head.weight.rescores else None
 
 
 def _stacked(masks: list[Bitmask | None], default: Bitmask) -> Tensor:
@@ -102,12 +125,19 @@ def _stacked(masks: list[Bitmask | None], default: Bitmask) -> Tensor:
     return torch.from_numpy(np.stack([default if mask is None else mask for mask in masks]))
 
 
-def _sample(job: Job, index: int, logits: Floats, ids: Ids) -> None:
-    mask = job.allowed[index]
-    kept = slice(None) if mask is None else is_set(mask, ids)
-    position = job.chunk.start + len(job.chunk.token_ids) - len(job.draft) + index
-    token_id = job.sampler.sample(logits[kept], ids[kept], position)
-    job.sampler.accept(token_id)
-    job.token_ids.append(token_id)
-    if (alternatives := job.sampler.params.logprobs) is not None:
-        job.scores.append(score(logits, token_id, alternatives))
+def _take_results(rows: list[Row], tokens: list[int], logits: Floats) -> None:
+    """`logits` are whole rows if any row needs scores."""
+    for place, (job, index, is_target) in enumerate(rows):
+        params, token = job.sampler.params, tokens[place]
+        follows_wrong_guess = not is_target and index and job.token_ids != job.draft[:index]
+        if job.failed or follows_wrong_guess:
+            continue
+        if token == NO_TOKEN:
+            job.failed = True
+        elif is_target:
+            alternatives = params.prompt_logprobs or 0
+            job.target_scores.append(score(logits[place], job.targets[index], alternatives))
+        else:
+            job.token_ids.append(token)
+            if params.logprobs is not None:
+                job.scores.append(score(logits[place], token, params.logprobs))

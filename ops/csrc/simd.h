@@ -12,6 +12,13 @@
 #define ALWAYS_INLINE __attribute__((always_inline))
 #define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 
+// Whether dot_quads takes its first bytes as signed, like its second.
+#ifdef CORELM_SIGNED_BYTES
+constexpr bool kSignedBytes = true;
+#else
+constexpr bool kSignedBytes = false;
+#endif
+
 using Bf16 = uint16_t;
 constexpr int kLaneBits = std::countr_zero(unsigned(kLanes));
 
@@ -53,6 +60,8 @@ inline void store_some(float* target, Floats vector, int64_t count) {
 inline Ints in_register(Ints value) {
 #ifdef __x86_64__
   asm volatile("" : "+v"(value));
+#else
+  asm volatile("" : "+w"(value));
 #endif
   return value;
 }

@@ -1,16 +1,11 @@
 // A torch tensor as kernels see it: data, dtype, shape and strides, borrowed for one call.
 #pragma once
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
 #include <type_traits>
 #include <vector>
-
-namespace nb = nanobind;
 
 // Raises ValueError in Python. A task of parallel_for must not throw, so check before it starts.
 inline void require(bool condition, const char* message) {
@@ -20,7 +15,7 @@ inline void require(bool condition, const char* message) {
 struct Tensor {
   static constexpr int kMaxRank = 5;
   void* address;
-  nb::dlpack::dtype dtype;
+  uint8_t type_code, bits;  // as DLPack has them
   int rank;
   int64_t shape[kMaxRank];
   int64_t strides[kMaxRank];  // in elements
@@ -28,11 +23,12 @@ struct Tensor {
   // uint16_t stands for bfloat16.
   template <class T>
   bool holds() const {
-    using Code = nb::dlpack::dtype_code;
-    if constexpr (std::is_same_v<T, uint16_t>)
-      return dtype == decltype(dtype){uint8_t(Code::Bfloat), 16, 1};
-    else
-      return dtype == nb::dtype<T>();
+    enum { kInt, kUnsigned, kFloat, kBfloat = 4 };
+    const int code = std::is_same_v<T, uint16_t>   ? kBfloat
+                     : std::is_floating_point_v<T> ? kFloat
+                     : std::is_signed_v<T>         ? kInt
+                                                   : kUnsigned;
+    return type_code == code && bits == 8 * sizeof(T);
   }
 
   int64_t width() const { return rank ? shape[rank - 1] : 1; }
@@ -99,13 +95,10 @@ class Rows {
   const Tensor& tensor_;
 };
 
-// Fills `tensor` if `object` is a CPU torch.Tensor.
-bool borrow_tensor(PyObject* object, Tensor& tensor) noexcept;
-
-template <class T>
-struct nb::detail::type_caster<T, std::enable_if_t<std::is_base_of_v<Tensor, T>, int>> {
-  NB_TYPE_CASTER(T, const_name("torch.Tensor"))
-  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
-    return borrow_tensor(source.ptr(), value);
-  }
-};
+// The elements of `ids`, each of which must name one of `count` rows.
+inline const int32_t* checked_ids(const Tensor& ids, int64_t count) {
+  const int32_t* id = ids.dense<int32_t>();
+  const auto exists = [&](int32_t row) { return row >= 0 && row < count; };
+  require(ids.rank == 1 && std::all_of(id, id + ids.width(), exists), "an id is out of range");
+  return id;
+}

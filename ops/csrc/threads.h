@@ -2,41 +2,41 @@
 #pragma once
 #include <omp.h>
 
-#include <atomic>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "simd.h"
 
+// Refers to a callable that takes an index, without owning it.
+class TaskRef {
+ public:
+  template <class Task>
+  TaskRef(const Task& task)
+      : task_(&task),
+        call_([](const void* own, int64_t index) { (*static_cast<const Task*>(own))(index); }) {}
+  void operator()(int64_t index) const { call_(task_, index); }
+
+ private:
+  const void* task_;
+  void (*call_)(const void*, int64_t);
+};
+
 // Runs task(0) ... task(count - 1), which must not throw. Each thread runs its own stretch of tasks
-// in order, so that it prefetches the data that it will use. Then it steals work from the others,
-// so that a thread which the operating system has paused does not hold up the rest.
-template <class Task>
-void parallel_for(int64_t count, const Task& task) {
-  const int threads = omp_get_max_threads();
-  if (threads == 1 || count <= 1) {
-    for (int64_t index = 0; index < count; index++) task(index);
-    return;
-  }
-  struct alignas(64) Stretch {
-    std::atomic<int64_t> next;
-    int64_t end;
-  };
-  std::vector<Stretch> stretches(threads);
-  for (int thread = 0; thread < threads; thread++) {
-    stretches[thread].next.store(count * thread / threads, std::memory_order_relaxed);
-    stretches[thread].end = count * (thread + 1) / threads;
-  }
-  // This always uses the whole team, because libgomp ends the threads that a region leaves out.
-#pragma omp parallel
-  for (int turn = 0; turn < threads; turn++) {
-    Stretch& stretch = stretches[(omp_get_thread_num() + turn) % threads];
-    while (stretch.next.load(std::memory_order_relaxed) < stretch.end) {
-      const int64_t index = stretch.next.fetch_add(1, std::memory_order_relaxed);
-      if (index < stretch.end) task(index);
-    }
-  }
-}
+// in order, so that it prefetches the data that it will use. Then it steals work from others, so
+// that a thread which the operating system has paused does not hold up the rest.
+void parallel_for(int64_t count, TaskRef task);
+
+// Runs body(0) on this thread, in one parallel region that serves every parallel_for within it.
+void with_team(TaskRef body);
+
+// For benchmarks. While it is on, parallel_for adds up the time that it takes.
+struct Timing {
+  bool is_on = false;
+  double parallel_seconds = 0;
+  double now() const { return is_on ? omp_get_wtime() : 0; }
+};
+inline Timing timing;
 
 // Runs task(row) for cheap rows of `width` elements, in groups large enough to be worth a thread.
 template <class Task>
@@ -44,6 +44,23 @@ void parallel_rows(int64_t rows, int64_t width, const Task& task) {
   const int64_t group = ceil_div(8192, std::max<int64_t>(width, 1));
   parallel_for(ceil_div(rows, group), [&](int64_t index) {
     for (int64_t row = index * group; row < std::min(rows, (index + 1) * group); row++) task(row);
+  });
+}
+
+// While it lives, parallel_input_rows on this thread runs `task` on each row first.
+struct FusedTask {
+  static inline thread_local const TaskRef* current = nullptr;
+  explicit FusedTask(const TaskRef& task) { current = &task; }
+  ~FusedTask() { current = nullptr; }
+};
+
+// parallel_rows over a kernel's input, whose rows a replay may compute in the same tasks.
+template <class Task>
+void parallel_input_rows(int64_t rows, int64_t width, const Task& task) {
+  const TaskRef* before = FusedTask::current;
+  parallel_rows(rows, before ? 4 * width : width, [&](int64_t row) {
+    if (before) (*before)(row);
+    task(row);
   });
 }
 

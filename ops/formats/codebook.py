@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from corelm.ops.formats.plain import SLICE, Weight
-from corelm.ops.formats.rounding import CHUNK, HADAMARD, ROTATION, rotate
-from corelm.ops.runtime.memory import reserve
+from corelm.ops.formats.rounding import CHUNK, HADAMARD, ROTATION, input_parts, rotate
+from corelm.ops.runtime.memory import reserve_weight
 
 PANEL = 32
 MOST_LANE_SUM = 1006  # csrc/codebook/codebook.h derives it
@@ -56,9 +56,12 @@ class CodebookWeight(Weight):
         out, count = x.new_zeros(len(x), self.outputs), max(1, SLICE // self.inputs)
         for first in range(0, self.outputs, count):
             part = self.codes.select(slice(first, first + count))
-            columns = zip(part.rotated_levels().split(CHUNK, 1), part.scales.T.float(), strict=True)
-            for (whole, step), (levels, scales) in zip(chunks, columns, strict=True):
-                out[:, first : first + count] += whole @ levels.T * (scales * step)
+            levels, scales = part.rotated_levels().split(CHUNK, 1), part.scales.T.float()
+            terms = [
+                x @ w.T * (s * step) for (x, step), w, s in zip(chunks, levels, scales, strict=True)
+            ]
+            parts = input_parts(self.outputs, self.inputs)
+            out[:, first : first + count] = sum(sum(terms[part]) for part in parts)
         return out
 
     def select(self, ids: Tensor) -> Codes:
@@ -81,7 +84,7 @@ class PanelledCodebook(Weight):
         self._plane_widths = codes.nibbles.shape[1], codes.fifth_bits.shape[1]
         panels, streams = math.ceil(self.outputs / PANEL), int(math.log2(len(codes.levels)))
         size = streams * kernels.stream_stride(panels * PANEL * codes.nibbles.shape[1] // 4)
-        self.panels = reserve(size, huge_bytes=size).view(streams, -1)
+        self.panels = reserve_weight(size, size).view(streams, -1)
         kernels.codes_to_panels(self.panels, codes.nibbles, codes.fifth_bits)
         scales = pad(codes.scales, (0, 0, 0, -self.outputs % PANEL))
         self.scales = scales.view(panels, PANEL, -1).transpose(1, 2).contiguous()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from corelm.ops.formats.plain import Weight
-from corelm.ops.runtime.memory import reserve
+from corelm.ops.runtime.memory import reserve_weight
 
 
 class PackedWeight(Weight):
@@ -14,15 +14,28 @@ class PackedWeight(Weight):
         self.kernels = kernels
         self.outputs, self.inputs = weight.shape
         # The capacity depends on the shape alone. Its unused end takes no memory.
-        self.data = reserve(kernels.packed_capacity(weight), huge_bytes=weight.nbytes * 3 // 4)
+        self.data = reserve_weight(kernels.packed_capacity(weight), weight.nbytes * 3 // 4)
         kernels.pack_weight(self.data, weight.contiguous())
 
     def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
         self.kernels.linear(out, x, self.data, bias)
 
     def rows(self, ids: Tensor) -> Tensor:
-        rows = torch.empty(len(ids), self.inputs)
+        rows = self.kernels.empty(len(ids), self.inputs)
         self.kernels.unpack_rows(rows, self.data, ids)
+        return rows
+
+
+class TableWeight(Weight):
+    """For an embedding that no head shares, and so is only ever read by rows."""
+
+    def __init__(self, kernels: Any, table: Tensor) -> None:
+        self.kernels, self.table = kernels, table
+        self.outputs, self.inputs = table.shape
+
+    def rows(self, ids: Tensor) -> Tensor:
+        rows = self.kernels.empty(len(ids), self.inputs)
+        self.kernels.copy_rows(rows, self.table, ids)
         return rows
 
 
@@ -35,11 +48,11 @@ class SketchedWeight(PackedWeight):
     def __init__(self, kernels: Any, weight: Tensor) -> None:
         super().__init__(kernels, weight)
         size = kernels.sketch_capacity(self.data)
-        self.sketch = reserve(size, huge_bytes=size)
+        self.sketch = reserve_weight(size, size)
         kernels.sketch_weight(self.sketch, self.data)
 
     def top_logits(self, x: Tensor, top_k: int, allowed: Tensor) -> tuple[Tensor, Tensor]:
-        logits = x.new_empty(len(x), top_k)
-        ids = torch.empty(logits.shape, dtype=torch.int32)
+        logits = self.kernels.empty(len(x), top_k)
+        ids = self.kernels.empty(logits.shape, dtype=torch.int32)
         self.kernels.top_logits(logits, ids, x, self.data, self.sketch, allowed)
         return logits, ids

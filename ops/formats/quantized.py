@@ -16,7 +16,7 @@ from corelm.ops.formats.rounding import (
     to_steps,
     weight_balance,
 )
-from corelm.ops.runtime.memory import reserve
+from corelm.ops.runtime.memory import reserve_weight
 
 PANEL, STREAMS = 32, 4
 MOST_ERROR = {8: 0.02, 4: 0.18}  # twice what rounding to so many bits costs
@@ -32,7 +32,7 @@ class QuantizedWeight(Weight):
         panels, blocks = math.ceil(self.outputs / PANEL), math.ceil(inputs / ROTATION)
         self._stream_bytes = panels * PANEL * blocks * ROTATION * bits // 8 // STREAMS
         size = STREAMS * kernels.stream_stride(self._stream_bytes)
-        self.codes = reserve(size, huge_bytes=size).view(STREAMS, -1)
+        self.codes = reserve_weight(size, size).view(STREAMS, -1)
         groups = (panels, blocks, PANEL, 4) if bits == 4 else (0,)
         self.groups = torch.empty(groups, dtype=torch.uint8)
         self.scales = torch.empty(panels, math.ceil(inputs / CHUNK), PANEL)

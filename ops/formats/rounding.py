@@ -1,5 +1,7 @@
 """The rotation and scaling of all quantization. csrc/quantized/rounding.h has the same bits."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,6 +25,13 @@ def rotate(x: Tensor) -> Tensor:
 
 
 HADAMARD = rotate(torch.eye(ROTATION))
+
+
+def input_parts(outputs: int, inputs: int) -> list[slice]:
+    """The runs of chunks that kernels sum separately: InputParts in csrc/matmul/row_blocks.h."""
+    chunks = math.ceil(inputs / CHUNK)
+    count = min(chunks, math.ceil(64 / math.ceil(outputs / 32)))
+    return [slice(chunks * part // count, chunks * (part + 1) // count) for part in range(count)]
 
 
 def mixed_signs(count: int) -> Tensor:

@@ -86,6 +86,12 @@ class PanelledHead(ScannedHead):
     def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
         self.scan.multiply(out, x, bias)
 
+    def rows(self, ids: Tensor) -> Tensor:
+        scan, rows = self.scan, self.scan.kernels.empty(len(ids), self.inputs)
+        tensors = scan.panels, self.fine, scan.scales, scan.levels, scan.balance, self.centre
+        scan.kernels.restore_rows(rows, *tensors, ids)
+        return rows
+
     def rescore(self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor) -> None:
         tensors = self.fine, self.scan.scales, self.scan.balance, self.centre
         rule = self.least_panels, self.most_panels, self.margin

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from corelm.ops.runtime.memory import short_lived
 from corelm.ops.runtime.tape import taped, taped_allocator
 
 
@@ -23,13 +24,14 @@ def torch_schema(types: list[str]) -> str:
 def load_kernels(isa: str, compiled: bool) -> Any:
     """The kernels of one instruction set: direct calls, or opaque ops for torch.compile.
 
-    `empty(*shape)` makes a tensor for a kernel to fill.
+    `empty(*shape)` makes a tensor for a kernel to fill, and `empty_logits` a large one.
     """
     module = import_module(f"corelm._kernels_{isa}")
-    kernels = SimpleNamespace(**vars(module))
+    kernels = SimpleNamespace(**vars(module), level=isa)
     kernels.empty = torch.empty if compiled else taped_allocator(torch.empty)
+    kernels.empty_logits = taped_allocator(short_lived)
     for name, types in module.signatures.items():
-        kernel = taped(getattr(module, name))
+        kernel = taped(getattr(module, name), name)
         if compiled:
             torch.library.define(f"corelm_{isa}::{name}", torch_schema(types))
             torch.library.impl(f"corelm_{isa}::{name}", "cpu", kernel)

@@ -8,7 +8,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-MOST_HEAP_BYTES = 12 << 20
+from corelm.configs.machine import MIB
+
+MOST_HEAP_BYTES = 12 * MIB
+LEAST_HUGE_BYTES_PER_NODE = 32 * MIB
+numa_nodes = 1  # that pinned threads run on; threads.py sets it
 
 
 def reserve(size: int, huge_bytes: int = 0) -> Tensor:
@@ -20,6 +24,13 @@ def reserve(size: int, huge_bytes: int = 0) -> Tensor:
         with suppress(OSError):
             region.madvise(advice, 0, length)
     return torch.frombuffer(region, dtype=torch.uint8)
+
+
+def reserve_weight(size: int, used_bytes: int) -> Tensor:
+    """A page lives on the NUMA node of the thread that first writes it, and threads pack the panels
+    that they will read. A huge page of a small weight would hold several nodes' panels."""
+    is_divided = numa_nodes > 1 and size < numa_nodes * LEAST_HUGE_BYTES_PER_NODE
+    return reserve(size, 0 if is_divided else used_bytes)
 
 
 def untouched(dtype: torch.dtype, *shape: int, huge_pages: bool = False) -> Tensor:

@@ -1,13 +1,9 @@
-"""Records a run of kernel calls, to repeat it without the Python and torch in between.
-
-Each kernel flushes the interpreter out of the CPU's caches, so what runs between two kernels
-costs many times what it would in a loop. A replay runs almost nothing there.
-"""
+"""Notes the kernel calls that a function would make, without making them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,41 +11,54 @@ from torch.utils._python_dispatch import TorchDispatchMode
 _recording: ContextVar["Tape | None"] = ContextVar("recording", default=None)
 # torch calls these views, but they are how `tolist` and `numpy` hand values to Python.
 READS = ("resolve_conj", "resolve_neg", "detach")
+Buffers = dict[tuple[Any, ...], Tensor]
+
+
+class NotReplayableError(Exception):
+    """A step does something that a replay could not repeat."""
+
+
+class Call(NamedTuple):
+    kernel: Callable[..., None]
+    name: str  # in csrc/registry.h; empty for a kernel that Inductor wrote
+    args: tuple[Any, ...]
 
 
 class Tape:
-    """Holds on to every argument: a replay reads and writes the tensors of the recorded run.
+    """It holds only kernel calls, so it refuses a function in which torch itself computes.
 
-    It holds only kernel calls. If torch itself computed anything, `missed_op` names the first such
-    op, and the tape must not be replayed.
+    Tapes that are never replayed at the same time can share their `buffers`.
     """
 
-    def __init__(self) -> None:
-        self.calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+    def __init__(self, buffers: Buffers) -> None:
+        self.calls: list[Call] = []
         self.missed_op = ""
-        self._buffers: dict[tuple[Any, ...], Tensor] = {}
+        self._buffers = buffers
         self._layers = self._allocations = 0
 
     @contextmanager
-    def record_layer(self) -> Iterator[None]:
-        """What a layer allocates must be dead two layers later, when its memory is used again."""
-        self._layers, self._allocations = self._layers + 1, 0
+    def record(self) -> Iterator[None]:
         token = _recording.set(self)
         try:
             with _TorchWatcher():  # type: ignore[no-untyped-call]
                 yield
         finally:
             _recording.reset(token)
+            self.next_layer()  # also if torch has raised: it was given tensors that nothing filled
 
-    def replay(self) -> None:
-        for kernel, args in self.calls:
-            kernel(*args)
+    def next_layer(self) -> None:
+        """What a layer allocates must be dead two layers later, when its memory is used again."""
+        if self.missed_op:
+            raise NotReplayableError(f"torch runs {self.missed_op}")
+        self._layers, self._allocations = self._layers + 1, 0
 
-    def allocate(self, allocator: Callable[..., Tensor], args: tuple[Any, ...]) -> Tensor:
+    def allocate(self, allocator: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
         self._allocations += 1
-        key = self._layers % 2, self._allocations, args
+        key = self._layers % 2, self._allocations, args, *options.values()
         if key not in self._buffers:
-            self._buffers[key] = allocator(*args)
+            token = _recording.set(None)
+            self._buffers[key] = allocator(*args, **options)
+            _recording.reset(token)
         return self._buffers[key]
 
 
@@ -82,18 +91,19 @@ def _computes(op: Any, args: Any, result: Any) -> bool:
     return bool(view.untyped_storage().data_ptr() != args[0].untyped_storage().data_ptr())
 
 
-def taped(kernel: Callable[..., None]) -> Callable[..., None]:
+def taped(kernel: Callable[..., None], name: str = "") -> Callable[..., None]:
     def call(*args: Any) -> None:
         if tape := _recording.get():
-            tape.calls.append((kernel, args))
-        kernel(*args)
+            tape.calls.append(Call(kernel, name, args))
+        else:
+            kernel(*args)
 
     return call
 
 
 def taped_allocator(allocator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def allocate(*args: Any) -> Tensor:
+    def allocate(*args: Any, **options: Any) -> Tensor:
         tape = _recording.get()
-        return tape.allocate(allocator, args) if tape else allocator(*args)
+        return tape.allocate(allocator, *args, **options) if tape else allocator(*args, **options)
 
     return allocate

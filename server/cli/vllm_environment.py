@@ -3,10 +3,11 @@
 import argparse
 import logging
 import os
-import re
+from contextlib import suppress
 
 from corelm.configs.errors import StartError
 from corelm.configs.machine import Machine
+from corelm.configs.threads import listed_cpus
 
 logger = logging.getLogger(__name__)
 
@@ -48,20 +49,10 @@ def read_environment(flags: argparse.Namespace) -> None:
 
 def _bind_cores() -> int:
     """Keeps the process on the cores listed, and returns how many it got."""
-    listed = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "").replace("|", ",").replace(" ", "")
-    if listed.lower() in ("", "auto", "all", "nobind"):
-        return 0
-    if not re.fullmatch(r"(\d{1,4}(-\d{1,4})?(,|$))+", listed):
-        raise StartError("VLLM_CPU_OMP_THREADS_BIND must be auto, nobind, or cores as in 0-3,8")
-    spans = [[*map(int, span.split("-"))] for span in listed.rstrip(",").split(",")]
-    try:
-        os.sched_setaffinity(0, {core for span in spans for core in range(span[0], span[-1] + 1)})
-    except OSError as error:
-        logger.warning(
-            "Ignoring VLLM_CPU_OMP_THREADS_BIND: cannot use cores %s (%s).", listed, error
-        )
-        return 0
-    return len(os.sched_getaffinity(0))
+    if cpus := listed_cpus():
+        with suppress(OSError):  # pinning the threads will fail too, and say so
+            os.sched_setaffinity(0, cpus)
+    return len(cpus)
 
 
 def _whole_number(name: str) -> int | None:

@@ -2,11 +2,15 @@
 
 import random
 import time
+from collections.abc import Iterator
+from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.errors import StartError
+from corelm.configs.machine import Machine
 from corelm.configs.sampling import SamplingParams
 from corelm.configs.structured_outputs import StructuredOutputsParams
 from corelm.server.engine.engine import Engine
@@ -14,6 +18,7 @@ from corelm.server.engine.request import EngineRequest
 
 SHORT_PROMPT, PREFILL_PROMPT, CLIENT_PROMPT = 32, 1024, 64
 REPLY = 64
+SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 ENDLESS_JSON = StructuredOutputsParams(
     json={"type": "array", "items": {"type": "string"}, "minItems": 1000}
 )
@@ -33,17 +38,19 @@ class Bench:
         capacity = self.engine.scheduler.pool.size * BLOCK_SIZE - 2 * REPLY  # beside a stream
         longest = min(self.engine.validator.max_len - REPLY, capacity)
         context, prefill = min(context, longest), min(PREFILL_PROMPT, longest)
-        prompts = 2 * SHORT_PROMPT + prefill + context + clients * CLIENT_PROMPT
-        self.progress.reset(prompts + (3 + clients) * REPLY + 1)
+        prompts = 3 * SHORT_PROMPT + prefill + context + clients * CLIENT_PROMPT
+        self.progress.reset(prompts + (4 + clients) * REPLY + 1)
         with self.progress:
             _, decode = self._seconds([self._request(SHORT_PROMPT, REPLY)])
-            _, structured = self._seconds([self._request(SHORT_PROMPT, REPLY, ENDLESS_JSON)])
+            _, sampled = self._seconds([self._request(SHORT_PROMPT, REPLY, **SAMPLED)])
+            in_json = self._request(SHORT_PROMPT, REPLY, structured_outputs=ENDLESS_JSON)
+            _, structured = self._seconds([in_json])
             first_token, _ = self._seconds([self._request(prefill, 1)])
             long_read, wait, deep = self._long_prompt(context)
-            requests = [self._request(CLIENT_PROMPT, REPLY) for _ in range(clients)]
-            batch_speed = clients * REPLY / sum(self._seconds(requests))
+            batch_speed = self._batch_speed(clients)
         speeds = {
             "Decode, one stream": (REPLY - 1) / decode,
+            "Decode, sampled with top_p": (REPLY - 1) / sampled,
             "Decode under a JSON schema": (REPLY - 1) / structured,
             f"Prefill of {prefill} tokens": prefill / first_token,
             f"Prefill of {context} tokens, beside a stream": context / long_read,
@@ -53,12 +60,34 @@ class Bench:
         rows = [(name, f"{speed:7.1f} tokens/s") for name, speed in speeds.items()]
         return [*rows, ("Longest wait of a stream during the long prefill", f"{wait:7.2f} s")]
 
-    def _request(
-        self, length: int, new_tokens: int | None, rule: StructuredOutputsParams | None = None
-    ) -> EngineRequest:
+    def sweep(self, counts: list[int], clients: int) -> Iterator[str]:
+        """The lines of a Markdown table of tokens a second, with a row for each thread count."""
+        team, machine = self.engine.team, Machine()
+        team.release_caller()
+        level = self.engine.runner.model.lm_head.kernels.level
+        yield f"{torch.cpu.get_capabilities().get('cpu_name')}, with --isa {level}."
+        yield f"Cores: {len(machine.cores())}. NUMA nodes: {len(machine.nodes())}.\n"
+        yield "| threads | decode | sampled | prefill | batch | sampled batch |"
+        yield "|---" * 6 + "|"
+        self.progress.close()
+        prefill = min(PREFILL_PROMPT, self.engine.validator.max_len - 1)
+        doubling = {min(1 << power, team.most) for power in range(team.most.bit_length() + 1)}
+        for threads in counts or sorted(doubling):
+            team.resize(threads)
+            streams = ([self._request(SHORT_PROMPT, REPLY, **rule)] for rule in ({}, SAMPLED))
+            speeds = [(REPLY - 1) / self._seconds(stream)[1] for stream in streams]
+            speeds.append(prefill / self._seconds([self._request(prefill, 1)])[0])
+            speeds += [self._batch_speed(clients, **rule) for rule in ({}, SAMPLED)]
+            yield f"| {threads} | {' | '.join(f'{speed:.1f}' for speed in speeds)} |"
+
+    def _batch_speed(self, clients: int, **settings: Any) -> float:
+        requests = [self._request(CLIENT_PROMPT, REPLY, **settings) for _ in range(clients)]
+        return clients * REPLY / sum(self._seconds(requests))
+
+    def _request(self, length: int, new_tokens: int | None, **settings: Any) -> EngineRequest:
         prompt = self.rng.choices(range(self.engine.validator.vocab_size), k=length)
         params = SamplingParams(
-            temperature=0, max_tokens=new_tokens, ignore_eos=True, structured_outputs=rule
+            max_tokens=new_tokens, ignore_eos=True, **{"temperature": 0} | settings
         )
         return self.engine.validator.request([prompt], params)
 

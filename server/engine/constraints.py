@@ -1,7 +1,7 @@
 """Restricts the next token, for requests with a grammar, allowed ids, bad words or min_tokens."""
 
 from collections.abc import Collection, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,8 +15,6 @@ from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
 from corelm.server.text.grammar import CompiledGrammar, Grammar, GrammarCompiler, next_mask
 from corelm.server.text.tokenizer import Tokenizer
 
-# Threads start only as they are needed, and llguidance releases the GIL.
-GRAMMAR_THREADS = ThreadPoolExecutor(128, "grammar")
 GRAMMAR_PATIENCE = 0.003  # seconds that a step waits for grammars before it goes on without them
 
 
@@ -53,8 +51,8 @@ def compile_rules(
 class Constraints:
     """Follows one sequence through its request's rules, and combines them into one mask."""
 
-    def __init__(self, rules: TokenRules) -> None:
-        self._rules = rules
+    def __init__(self, rules: TokenRules, threads: Executor) -> None:
+        self._rules, self._threads = rules, threads
         self._output: list[int] = []
         self._matcher: LLMatcher | None = None
         self.pending: Future[list[Bitmask]] | None = None  # the grammar's next masks
@@ -62,7 +60,7 @@ class Constraints:
     def accept(self, token_ids: list[int], draft: list[int]) -> None:
         self._output += token_ids
         if grammar := self._rules.grammar:
-            self.pending = GRAMMAR_THREADS.submit(self._advance, grammar.matcher, token_ids, draft)
+            self.pending = self._threads.submit(self._advance, grammar.matcher, token_ids, draft)
 
     def allowed(self, draft: list[int]) -> list[Bitmask | None]:
         """The next token's mask, then one after each draft token, until one would be empty.

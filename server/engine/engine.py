@@ -2,16 +2,18 @@
 
 import random
 import time
-
-import torch
+from concurrent.futures import ThreadPoolExecutor
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import Machine
 from corelm.configs.speculation import Speculation
+from corelm.configs.threads import plan_threads
 from corelm.model.load.memory import count_parameters
 from corelm.model.load.plan import plan_model
 from corelm.model.run.runner import Runner
 from corelm.model.start import start_model
+from corelm.ops.runtime.kernels import load_kernels
+from corelm.ops.runtime.threads import Team
 from corelm.server.engine.constraints import pause_for_grammars
 from corelm.server.engine.drafter import Drafter
 from corelm.server.engine.metrics import Metrics
@@ -27,27 +29,30 @@ class Engine:
     """One thread at a time may use it. Its `validator` and `metrics` are for any thread."""
 
     def __init__(self, settings: EngineConfig) -> None:
-        self.threads = settings.threads or Machine().threads()
-        torch.set_num_threads(self.threads)
+        threads = plan_threads(settings.threads, Machine())
         plan = plan_model(settings)
+        self.team = Team(load_kernels(plan.ops.isa, False), threads)  # before any weight is packed
         config = plan.config
         self.spare_bytes = plan.cache.spare_bytes
         self.validator = RequestValidator(plan.folder, settings, config, plan.cache.max_len)
         self.runner = Runner(start_model(plan))
+        step_tokens = settings.step_tokens(threads.count)
         self.scheduler = Scheduler[SequenceState](
             BlockPool(plan.cache.blocks),
-            settings.max_num_seqs,
+            min(settings.max_num_seqs, step_tokens),
             settings.enable_prefix_caching,
             plan.cache.slots,
         )
         # The position at which a token's attention takes as much arithmetic as its linear layers.
         queries = config.layer_types.count("full_attention") * config.num_heads * config.head_size
         depth_scale = count_parameters(*self.runner.model.layers) / max(1, 2 * queries)
-        self.budget_tuner = TokenBudgetTuner(settings.step_tokens(self.threads), depth_scale)
+        self.budget_tuner = TokenBudgetTuner(step_tokens, depth_scale)
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
         speculation = settings.speculative_config
         self._speculation = Speculation.of(speculation) if speculation else None
+        # They start only as they are needed, and llguidance releases the GIL.
+        self._grammar_threads = ThreadPoolExecutor(threads.count, "grammar")
         self._seeds = random.Random(settings.seed)
         self._unfinished: dict[EngineRequest, dict[int, SequenceState]] = {}
 
@@ -60,7 +65,9 @@ class Engine:
         sequences = self._unfinished[request] = {}
         for choice in range(request.choices):
             seed = self._seeds.getrandbits(64) if given is None else given
-            sequence = sequences[choice] = SequenceState(request, choice, seed, self.validator)
+            sequence = sequences[choice] = SequenceState(
+                request, choice, seed, self.validator, self._grammar_threads
+            )
             if self._speculation:
                 sequence.drafter = Drafter(self._speculation)
             self.scheduler.add(sequence)
@@ -69,6 +76,11 @@ class Engine:
         for sequence in self._unfinished.pop(request, {}).values():
             self.scheduler.remove(sequence)
             self.metrics.count_finish("abort")
+
+    def hold(self, request: EngineRequest, is_held: bool) -> None:
+        """While it is held, it computes nothing."""
+        if share := self.scheduler.shares.get(request):
+            share.is_held = is_held
 
     def reset(self) -> None:
         """Drops all requests and the prefix cache, which an interrupted step may have corrupted."""
@@ -81,10 +93,10 @@ class Engine:
         started = time.monotonic()
         budget = self.budget_tuner.budget(any(seq.output_length for seq in self.scheduler.running))
         scheduled = self.scheduler.schedule(budget)
-        self.step_tokens = sum(len(positions) for _, positions in scheduled)
+        self.step_tokens = sum(map(len, scheduled.values()))
         if not scheduled:
             return []
-        jobs = {sequence: sequence.job(positions) for sequence, positions in scheduled}
+        jobs = {sequence: sequence.job(positions) for sequence, positions in scheduled.items()}
         self.runner.run(list(jobs.values()))
         events, ended = [], time.monotonic()
         for sequence, job in jobs.items():

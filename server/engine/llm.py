@@ -53,6 +53,7 @@ class LLM:
         if isinstance(settings.get("dtype"), torch.dtype):
             settings["dtype"] = str(settings["dtype"]).removeprefix("torch.")
         self._engine = Engine(EngineConfig(model=os.fspath(model), **settings))
+        self._engine.team.release_caller()
 
     def generate(
         self,
@@ -82,7 +83,7 @@ class LLM:
 
     def _run(self, requests: list[EngineRequest]) -> dict[EngineRequest, list[Event]]:
         engine = self._engine
-        torch.set_num_threads(engine.threads)
+        engine.team.resize(engine.team.most)
         events: dict[EngineRequest, list[Event]] = {request: [] for request in requests}
         try:
             for request in requests:
@@ -95,6 +96,8 @@ class LLM:
         except BaseException:
             engine.reset()
             raise
+        finally:
+            engine.team.release_caller()
         return events
 
     def _output(

@@ -98,8 +98,9 @@ class Metrics:
         series = self._series
         prompt_index = event.choice // event.request.params.n
         prompt_tokens = len(event.request.prompts[prompt_index])
-        series["num_preemptions"].inc(self._scheduler.preemptions - self._preemptions)
-        self._preemptions = self._scheduler.preemptions
+        if new_preemptions := self._scheduler.preemptions - self._preemptions:
+            series["num_preemptions"].inc(new_preemptions)
+            self._preemptions += new_preemptions
         series["generation_tokens"].inc(len(event.token_ids))
         if times.first_token:
             series["inter_token_latency_seconds"].observe(now - times.last_token)

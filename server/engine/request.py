@@ -25,6 +25,11 @@ class EngineRequest:
     def stop_token_ids(self) -> frozenset[int]:
         return frozenset(self.params.stop_token_ids or ())
 
+    @cached_property
+    def prompt_scores(self) -> list[list[Scores]]:
+        """Of each prompt, as far as the engine has scored it."""
+        return [[] for _ in self.prompts]
+
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.params.n

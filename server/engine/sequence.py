@@ -1,11 +1,12 @@
 """One choice of a request: its tokens, its stop rules, and the events that it gives."""
 
+from concurrent.futures import Executor
+
 from corelm.configs.errors import RequestError
 from corelm.model.run.batch import Chunk
 from corelm.model.run.runner import Job
 from corelm.model.sampling.bitmask import Bitmask
 from corelm.model.sampling.sampler import Sampler
-from corelm.model.sampling.scores import Scores
 from corelm.server.engine.constraints import Constraints
 from corelm.server.engine.drafter import Drafter
 from corelm.server.engine.metrics import Timeline
@@ -19,12 +20,18 @@ NOT_FINITE = "the model's logits are not finite: its weights may be damaged"
 
 class SequenceState(Schedulable):
     def __init__(
-        self, request: EngineRequest, choice: int, seed: int, validator: RequestValidator
+        self,
+        request: EngineRequest,
+        choice: int,
+        seed: int,
+        validator: RequestValidator,
+        grammar_threads: Executor,
     ) -> None:
         params, max_len, eos_token_ids = request.params, validator.max_len, validator.eos_token_ids
         prompt = request.prompts[choice // params.n]
-        # Cached tokens have no log-probabilities, so a request for them skips the prefix cache.
-        super().__init__(list(prompt), params.prompt_logprobs is None, request.cache_salt)
+        # A prompt's first choice scores it for all. Cached tokens would have no log-probabilities.
+        self.scores_prompt = params.prompt_logprobs is not None and choice % params.n == 0
+        super().__init__(list(prompt), request, not self.scores_prompt, request.cache_salt)
         self.request = request
         self.choice = choice
         self.prompt_length = len(prompt)
@@ -34,11 +41,11 @@ class SequenceState(Schedulable):
         has_grammar = request.rules and request.rules.grammar
         self.eos_token_ids = () if params.ignore_eos and not has_grammar else eos_token_ids
         self.sampler = Sampler(params, prompt, seed, choice % params.n)
-        self.constraints = Constraints(request.rules) if request.rules else None
+        self.constraints = Constraints(request.rules, grammar_threads) if request.rules else None
         self.detokenizer = Detokenizer(validator.tokenizer.backend, prompt, params)
         self.drafter: Drafter | None = None  # for speculative decoding
         self.timeline = Timeline(request.arrival)
-        self.prompt_scores: list[Scores] = []
+        self.prompt_scores = request.prompt_scores[choice // params.n]
         self.error: RequestError | None = None
 
     @property
@@ -48,7 +55,7 @@ class SequenceState(Schedulable):
     def job(self, positions: range) -> Job:
         """The work of computing these positions. Those past the known tokens are the draft's."""
         targets: list[int] = []
-        if self.request.params.prompt_logprobs is not None and not self.output_length:
+        if self.scores_prompt and not self.output_length:
             targets = self.tokens[len(self.prompt_scores) + 1 : positions.stop + 1]
         draft = self.draft[: max(0, positions.stop - len(self.tokens))]
         allowed = self._allowed(draft) if positions.stop >= len(self.tokens) else []
@@ -78,7 +85,8 @@ class SequenceState(Schedulable):
         self.prompt_scores += job.target_scores
         if self.computed < len(self.tokens):
             return None
-        event.prompt_scores, self.prompt_scores = self.prompt_scores, []
+        if not self.output_length:
+            event.prompt_scores = self.prompt_scores
         for token_id in job.token_ids[: self.final_length - len(self.tokens)]:
             if not event.finish_reason:
                 self._append(token_id, event)

@@ -10,7 +10,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import torch
+from corelm.configs.machine import Cpus
+from corelm.ops.runtime.threads import Team
 
 WINDOW_SECONDS = 0.25
 TOLERATED_WAIT = 0.25  # seconds that our threads may wait for a core, in all, in each second
@@ -19,24 +20,25 @@ TOLERATED_WAIT = 0.25  # seconds that our threads may wait for a core, in all, i
 class ThreadCountTuner:
     """Only the engine's thread may use it."""
 
-    def __init__(self, most_threads: int) -> None:
-        self.most_threads = self.threads = most_threads
+    def __init__(self, team: Team) -> None:
+        self.team = team
         self._window_start = time.monotonic()
-        self._waits, self._spare = _waits_for_a_core(), _spare_seconds()
+        self._waits, self._spare = _waits_for_a_core(), _spare_seconds(team.cpus)
 
     def adjust(self) -> None:
         """Call between steps."""
-        now = time.monotonic()
+        team, now = self.team, time.monotonic()
         if (window := now - self._window_start) < WINDOW_SECONDS:
             return
-        waits, spare = _waits_for_a_core(), _spare_seconds()
+        try:
+            waits, spare = _waits_for_a_core(), _spare_seconds(team.cpus)
+        except OSError:  # clients may hold every file descriptor
+            return
         waited = sum(wait - self._waits.get(task, wait) for task, wait in waits.items())
         change = thread_change(waited / window, (spare - self._spare) / window)
         self._window_start, self._waits, self._spare = now, waits, spare
-        threads = max(1, min(self.most_threads, self.threads + change))
-        if threads != self.threads:
-            self.threads = threads
-            torch.set_num_threads(threads)
+        if (threads := max(1, min(team.most, team.size + change))) != team.size:
+            team.resize(threads)
 
 
 def thread_change(waiting_threads: float, free_cores: float) -> int:
@@ -55,9 +57,9 @@ def _waits_for_a_core() -> dict[str, float]:
     return waits
 
 
-def _spare_seconds() -> float:
+def _spare_seconds(cpus: Cpus) -> float:
     """The seconds that our cores have spent idle, or on work of low priority."""
-    ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    ours = {f"cpu{core}" for core in cpus}
     rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
     nice_idle_iowait = (int(row[field]) for row in rows if row[0] in ours for field in (2, 4, 5))
     return sum(nice_idle_iowait) / os.sysconf("SC_CLK_TCK")

@@ -1,8 +1,13 @@
 """Inputs for every op with a kernel. A case is (arguments for build.py, [call arguments])."""
 
+import math
+from itertools import product
+
 import torch
 
 from corelm.model.run.batch import Chunk, Slots, flatten
+from corelm.ops.sampler import Draw
+from corelm.ops.vocabulary import NO_MASK
 
 DTYPES = (torch.bfloat16, torch.float32)
 CACHE_DTYPES = (*DTYPES, torch.int8)
@@ -94,6 +99,28 @@ def vocab_head():
             calls = [(x, k) for x in inputs for k in (0, 9)]
             for bits in (None, 8):
                 yield (torch.randn(vocab, width).to(dtype), bits), calls
+
+
+def sampler():
+    """Flat and peaked logits, with ties; every mix of rules; masks, adjustments and short lists."""
+    rules = product((0.3, 1.7), (0, 1, 20, 1500, 10**6), (1, 0.9, 0.02), (0, 0.1))
+    draws = [Draw(*rule, 2**32 - 1, 7, row, 3) for row, rule in enumerate(rules)]
+    settings, rows, calls = torch.tensor(draws, dtype=torch.float64), len(draws), []
+    for vocab, spread in ((3, 1), (70, 3), (4200, 0.2), (4200, 30)):
+        logits = (torch.randn(rows, vocab) * spread * 8).round() / 8
+        logits[1, -1], logits[2, 0], logits[3], logits[4, 1] = (
+            math.nan,
+            math.inf,
+            -math.inf,
+            -math.inf,
+        )
+        mask = torch.randint(-(2**31), 2**31, (rows, -(-vocab // 32)), dtype=torch.int32)
+        best, ids = logits.sort(descending=True, stable=True)
+        changes = torch.rand(rows * 3, 4) * 2
+        changes[:, 0] = ids[:, :3].flatten()
+        calls += [(logits, NO_MASK, allowed, settings, changes) for allowed in (NO_MASK, mask)]
+        calls.append((best[:, :40], ids[:, :40].int(), mask, settings, changes))
+    yield (), calls
 
 
 def paged_attention():

@@ -34,4 +34,4 @@ def test_a_schema_follows_from_the_signature(isa):
         " -> ()"
     )
     assert signatures["rotary_embedding"][-2:] == ["int", "bool"]
-    assert "top_logits" not in signatures  # a helper is neither taped nor a torch op
+    assert "pack_weight" not in signatures  # a helper is neither taped nor a torch op

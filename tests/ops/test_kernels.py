@@ -21,6 +21,10 @@ def tensors(args):
     return [arg if arg._base is None else arg._base for arg in args if torch.is_tensor(arg)]
 
 
+def has_same_bits(first, second):
+    return torch.equal(first.nan_to_num(7), second.nan_to_num(7))
+
+
 def results(output):
     return output if isinstance(output, tuple) else (output,)
 
@@ -35,7 +39,7 @@ def test_kernel_equals_native_form(name, isa):
             before = [tensor.clone() for tensor in tensors(args)]
             comparison = compare_call(kernel, args, native(*args))
             assert not comparison.failed, (comparison, [tensor.shape for tensor in before])
-            assert all(map(torch.equal, tensors(args), before))
+            assert all(map(has_same_bits, tensors(args), before))
 
 
 @pytest.mark.parametrize("name", WITH_KERNEL)
@@ -57,6 +61,19 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(isa, dtype, bits):
     whole = linear(x)
     for size in (*range(1, 15), 193):
         assert torch.equal(torch.cat([linear(part) for part in x.split(size)]), whole)
+
+
+@pytest.mark.parametrize("bits", [None, 8, 5, 4, "stored 4"])
+def test_parts_of_a_product_add_up_alike_on_one_thread_or_on_several(isa, bits):
+    """With 9 panels, 2 threads take whole panels, and 3 take parts of them."""
+    weight, x = torch.randn(270, 800), torch.randn(2, 800)
+    weight[::7, ::90] *= 1e-9  # lines that packing keeps whole, which a later part must skip
+    linear, outputs = build.linear(OpConfig(isa), weight.bfloat16(), None, bits), []
+    for threads in (2, 3):
+        torch.set_num_threads(threads)
+        outputs.append(linear(x))
+    native = build.linear(OpConfig(isa).without("linear"), weight.bfloat16(), None, bits)
+    assert torch.equal(*outputs) and not compare_call(linear, (x,), native(x)).failed
 
 
 def attend_in_chunks(isa, dtype, qkv, size, fill=0.0):

@@ -16,7 +16,7 @@
 constexpr int kCodeUnitBytes = 4 * kPanel;
 constexpr int kUnitInputs = 32;  // that one unit from each stream covers
 constexpr int kNibbleStreams = 4;
-constexpr int kLevelOffset = 32;  // levels are from -32 to 31, and are multiplied as unsigned bytes
+constexpr int kLevelOffset = kSignedBytes ? 0 : 32;  // makes levels, from -32 to 31, unsigned
 
 // Where the units lie in `panels`.
 struct CodeLayout {

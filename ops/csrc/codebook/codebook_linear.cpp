@@ -2,6 +2,7 @@
 // order without fused arithmetic, so the result has the same bits on every instruction set.
 #include "codebook/codebook.h"
 #include "matmul/row_blocks.h"
+#include "quantized/matrix_unit.h"
 #include "registry.h"
 
 namespace {
@@ -170,6 +171,37 @@ void multiply_after_decoding(const ChunkProduct& chunk, int rows, const Decoder<
     }
 }
 
+#ifdef CORELM_MATRIX_UNIT
+template <int Bits>
+void multiply_as_matrices(const ChunkProduct& chunk, int rows, const Decoder<Bits> decode,
+                          Streams<Bits> streams) {
+  DecodedChunk decoded;
+  for (int block = 0; block < chunk.blocks; block++, streams.next += kBlockBytes) {
+    streams.template prefetch<kBlockBytes>(kChunkBlocks * kBlockBytes);
+    UNROLLED_FOR (int line = 0; line < kBlockLines; line++)
+      UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
+        decoded[block * kBlockLines + line][v] = decode(streams, line, v);
+  }
+  const auto finish = [&](int row, int column, Ints dots) {
+    const InputTerms& terms = chunk.terms[row];
+    for (int block = 0; block < chunk.blocks; block++) dots += terms.starts[block];
+    const Floats part = to_floats(dots) * (load_scales(chunk.scales + column) * terms.step);
+    chunk.sums.save(row, column, chunk.sums.first(row, column) + part);
+  };
+  multiply_on_matrix_unit(chunk.x, rows, decoded, chunk.blocks * kBlockLines, finish);
+}
+#endif
+
+template <int Bits>
+ALWAYS_INLINE inline void multiply_codes(const ChunkProduct& chunk, int rows,
+                                         const Decoder<Bits>& decode, Streams<Bits> streams) {
+#ifdef CORELM_MATRIX_UNIT
+  if (rows >= MatrixUnit::kLeastRows) return multiply_as_matrices(chunk, rows, decode, streams);
+#endif
+  if (rows > kFewRows) return multiply_after_decoding(chunk, rows, decode, streams);
+  with_rows<kFewRows>(rows, [&]<int Rows>() { multiply_as_decoded<Rows>(chunk, decode, streams); });
+}
+
 void prepare_row(const RowBlocks<int8_t>& blocks, int64_t row, InputTerms* terms, int64_t rows,
                  const float* x, const float* balance, int64_t inputs, const CodeLayout& layout) {
   thread_local Scratch scratch;
@@ -199,7 +231,7 @@ void codebook_linear(const Output& out, const Tensor& x, const Tensor& panels, c
               levels.has_shape({1 << layout.bits}) && balance.has_shape({inputs}),
           "linear: shapes do not agree");
   const Rows source(x);
-  const Results results(out, bias);
+  const Results results(out, bias, x.width());
   const uint8_t* codes = panels.dense<uint8_t>();
   const Bf16* all_scales = scales.dense<Bf16>();
   const float* factors = balance.dense<float>();
@@ -208,32 +240,31 @@ void codebook_linear(const Output& out, const Tensor& x, const Tensor& panels, c
   thread_local Scratch scratch;
   const RowBlocks<int8_t> blocks(rows, layout.padded, scratch);
   std::vector<InputTerms> terms(chunks * rows);
-  parallel_rows(rows, inputs, [&](int64_t row) {
+  parallel_input_rows(rows, inputs, [&](int64_t row) {
     std::vector<float> spare;
     prepare_row(blocks, row, terms.data(), rows, source.read(row, spare), factors, inputs, layout);
   });
   const auto run = [&]<int Bits>(const Decoder<Bits>& decode) {
-    results.fill(blocks, [&](Grid result, Grid work, int64_t block, int64_t panel) {
-      const int height = blocks.height(block);
-      Streams<Bits> streams{codes + layout.offset(panel), layout.stride};
-      for (int64_t index = 0; index < chunks; index++, streams.next += kChunkBlocks * kBlockBytes) {
-        const ChunkProduct chunk{blocks.data(block) + index * height * kChunk,
-                                 &terms[index * rows + blocks.first_row(block)],
-                                 all_scales + (panel * chunks + index) * kPanel,
-                                 {index ? work : Grid{}, index + 1 < chunks ? work : result},
-                                 layout.chunk_size(index) / kRotation};
-        prefetch<64>(chunk.scales + 4 * kPanel);
-        if (height > kFewRows)
-          multiply_after_decoding(chunk, height, decode, streams);
-        else
-          with_rows<kFewRows>(
-              height, [&]<int Rows>() { multiply_as_decoded<Rows>(chunk, decode, streams); });
-      }
-    });
+    results.fill(blocks,
+                 [&](Grid result, Grid work, int64_t block, int64_t panel, ChunkRange range) {
+                   const int height = blocks.height(block);
+                   Streams<Bits> streams{codes + layout.offset(panel), layout.stride};
+                   streams.next += range.first * kChunkBlocks * kBlockBytes;
+                   for (int64_t index = range.first; index < range.end;
+                        index++, streams.next += kChunkBlocks * kBlockBytes) {
+                     const ChunkProduct chunk{blocks.data(block) + index * height * kChunk,
+                                              &terms[index * rows + blocks.first_row(block)],
+                                              all_scales + (panel * chunks + index) * kPanel,
+                                              range.sums(index, work, result),
+                                              layout.chunk_size(index) / kRotation};
+                     prefetch<64>(chunk.scales + 4 * kPanel);
+                     multiply_codes(chunk, height, decode, streams);
+                   }
+                 });
   };
   if (layout.bits == 4)
     run(Decoder<4>(levels.dense<int8_t>()));
   else
     run(Decoder<5>(levels.dense<int8_t>()));
 }
-REGISTER_KERNEL(codebook_linear, Gil::kRelease);
+REGISTER_KERNEL(codebook_linear, Gil::kRelease, Fusion::kAfterPerToken);

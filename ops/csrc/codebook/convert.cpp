@@ -48,17 +48,52 @@ void codes_from_panels(const Output& nibbles, const Output& fifth_bits, const Te
   require_planes(layout, nibbles, fifth_bits);
   require(ids.has_shape({nibbles.rows()}), "codes_from_panels: shapes do not agree");
   const uint8_t* source = panels.dense<uint8_t>();
-  const int32_t* id = ids.dense<int32_t>();
+  const int32_t* id = checked_ids(ids, outputs);
   uint8_t* planes[] = {nibbles.dense<uint8_t>(), fifth_bits.dense<uint8_t>()};
   const int64_t widths[] = {nibbles.width(), fifth_bits.width()};
   for (int64_t i = 0; i < nibbles.rows(); i++) {
-    require(id[i] >= 0 && id[i] < outputs, "codes_from_panels: an id is out of range");
     for_each_word(layout, id[i], [&](int64_t offset, bool plane, int64_t in_row) {
       std::memcpy(planes[plane] + i * widths[plane] + in_row, source + offset, 4);
     });
   }
 }
 REGISTER_HELPER(codes_from_panels, Gil::kKeep);
+
+// The rows `ids` of a scanned head, with the bits of ScannedHead.rows
+// (ops/formats/scanned_head.py).
+void restore_rows(const Output& out, const Tensor& panels, const Tensor& fine, const Tensor& scales,
+                  const Tensor& levels, const Tensor& balance, const Tensor& centre,
+                  const Tensor& ids) {
+  const int64_t inputs = out.width();
+  const CodeLayout layout(panels, fine.rows(), inputs);
+  require(layout.bits == 4 && out.has_shape({ids.width(), inputs}) && levels.has_shape({16}) &&
+              fine.width() == layout.padded / 2 && balance.has_shape({inputs}) &&
+              scales.has_shape({layout.panels, layout.chunks(), kPanel}) &&
+              centre.has_shape({inputs}),
+          "restore_rows: shapes do not agree");
+  const int32_t* id = checked_ids(ids, fine.rows());
+  const uint8_t *upper = panels.dense<uint8_t>(), *lower = fine.dense<uint8_t>();
+  const int8_t* level = levels.dense<int8_t>();
+  const Bf16* all_scales = scales.dense<Bf16>();
+  const float *factor = balance.dense<float>(), *middle = centre.dense<float>();
+  float* results = out.dense<float>();
+  parallel_for(ids.width(), [&](int64_t row) {
+    std::vector<float> values(layout.padded);
+    const uint8_t* own = lower + id[row] * fine.width();
+    for_each_word(layout, id[row], [&](int64_t offset, bool, int64_t in_row) {
+      for (int i = 0; i < 8; i++) {
+        const auto code = [&](const uint8_t* word) { return word[i % 4] >> i / 4 * 4 & 15; };
+        values[2 * in_row + i] = level[code(upper + offset)] + (code(own + in_row) - 7.5f) / 4;
+      }
+    });
+    rotate(values.data(), layout.padded);
+    const Bf16* scale = all_scales + id[row] / kPanel * layout.chunks() * kPanel + id[row] % kPanel;
+    for (int64_t i = 0; i < inputs; i++)
+      results[row * inputs + i] =
+          values[i] * widen(scale[i / kChunk * kPanel]) * factor[i] + middle[i];
+  });
+}
+REGISTER_KERNEL(restore_rows, Gil::kKeep);
 
 // Each row of out is the rotation of (row - centre) * factors.
 void rotate_rows(const Output& out, const Tensor& weight, const Tensor& centre,

@@ -1,14 +1,12 @@
 // The second half of a quantized head. The logits come from the upper four bits of its weights, and
 // this adds the lower four for the tokens that matter. ops/formats/scanned_head.py says which.
-#include <functional>
-
 #include "codebook/codebook.h"
 #include "registry.h"
 #include "threads.h"
 
 namespace {
 
-constexpr int kPanelsPerTask = 256;
+constexpr int kPanelsPerTask = 64;
 
 // One row of x, quantized. Its inputs are split as a row's bytes split them into nibbles.
 struct Input {
@@ -53,18 +51,49 @@ float largest_of(const float* logits, int count, uint32_t bits) {
   return max_lanes(most);
 }
 
+// A bit for each of `count` logits, set if it is at least `bar`.
+uint32_t bits_at_least(const float* logits, int count, float bar) {
+  const Words lane_bits = Words(1 << lane_numbers());
+  uint32_t bits = 0;
+  UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes) {
+    const Words set = load_some(logits + i, count - i) >= bar ? lane_bits : Words{};
+    bits |= uint32_t(sum_lanes(to_floats(Ints(set)))) << i;
+  }
+  return bits;
+}
+
+int64_t count_at_least(const float* values, int64_t count, float bar) {
+  int32_t total = 0;
+  for (int64_t i = 0; i < count; i++) total += values[i] >= bar;
+  return total;
+}
+
+// By bisection on a float's bits, in the order of their values. Counting is vectorised, and
+// std::nth_element is not.
+float nth_largest(const float* values, int64_t count, int64_t rank) {
+  const auto value_at = [](uint32_t key) {
+    return std::bit_cast<float>(key >> 31 ? key ^ 1u << 31 : ~key);
+  };
+  uint32_t key = 0;
+  for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
+    const float trial = value_at(key | bit);
+    const bool is_below_all = std::isnan(trial) && std::signbit(trial);
+    if (is_below_all || count_at_least(values, count, trial) >= rank) key |= bit;
+  }
+  return value_at(key);
+}
+
 // The least logit that is rescored, from the maxima of the panels.
 float find_bar(const float* maxima, int64_t panels, int64_t least, int64_t most, float margin) {
   if (panels < least) return -INFINITY;
-  std::vector<float> best(maxima, maxima + panels);
-  float bar = *std::max_element(best.begin(), best.end()) - margin;
-  if (panels >= most) {
-    std::nth_element(best.begin(), best.begin() + most - 1, best.end(), std::greater());
-    bar = std::max(bar, best[most - 1]);
-    best.resize(most);
-  }
-  std::nth_element(best.begin(), best.begin() + least - 1, best.end(), std::greater());
-  return std::min(bar, best[least - 1]);
+  Floats best = splat(maxima[0]);
+  for (int64_t i = 0; i < panels; i += kLanes)
+    best =
+        lane_numbers() < int(panels - i) ? max_of(best, load_some(maxima + i, panels - i)) : best;
+  const float bar = max_lanes(best) - margin;
+  const int64_t within = count_at_least(maxima, panels, bar);
+  if (within < least) return nth_largest(maxima, panels, least);
+  return within >= most ? nth_largest(maxima, panels, most) : bar;
 }
 
 }  // namespace
@@ -132,24 +161,25 @@ void rescore_logits(const Output& logits, const Tensor& x, const Tensor& fine, c
     const RowPlan& plan = plans[task / tasks];
     std::vector<int32_t> chosen;
     for_each_panel(task, [&](int64_t row, int64_t panel, float* own, int count, uint32_t mask) {
-      const uint32_t needed = required_masks ? required_masks[row * panels + panel] : 0;
-      if (needed || maxima[row * panels + panel] >= plan.bar ||
-          wanted_maxima[row * panels + panel] >= plan.wanted_bar)
-        for (int i = 0; i < count; i++)
-          if (needed >> i & 1 || own[i] >= plan.bar || (mask >> i & 1 && own[i] >= plan.wanted_bar))
-            chosen.push_back(panel * kPanel + i);
-      for (int i = 0; i < count; i++) own[i] += plan.shift;
+      uint32_t bits = required_masks ? required_masks[row * panels + panel] : 0;
+      if (maxima[row * panels + panel] >= plan.bar) bits |= bits_at_least(own, count, plan.bar);
+      if (mask && wanted_maxima[row * panels + panel] >= plan.wanted_bar)
+        bits |= mask & bits_at_least(own, count, plan.wanted_bar);
+      for (bits &= ~0u >> (kPanel - count); bits; bits &= bits - 1)
+        chosen.push_back(panel * kPanel + std::countr_zero(bits));
+      UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes)
+        store_some(own + i, load_some(own + i, count - i) + plan.shift, count - i);
     });
     const auto scales_of = [&](int64_t id) {
       return all_scales + id / kPanel * chunks * kPanel + id % kPanel;
     };
-    for (size_t i = 0; i < chosen.size(); i++) {
-      const int64_t id = chosen[i], later = chosen[std::min(i + 3, chosen.size() - 1)];
-      for (int64_t at = 0; at < row_bytes; at += 64)
-        prefetch<64>(fine_codes + later * row_bytes + at);
+    for (const int32_t id : chosen) {
+      for (int64_t at = 0; at < row_bytes; at += 64) prefetch<64>(fine_codes + id * row_bytes + at);
+      for (int64_t chunk = 0; chunk < chunks; chunk++) prefetch<1>(scales_of(id) + chunk * kPanel);
+    }
+    for (const int32_t id : chosen)
       all_logits[task / tasks * vocabulary + id] +=
           plan.input.correction(fine_codes + id * row_bytes, scales_of(id));
-    }
   });
 }
-REGISTER_HELPER(rescore_logits, Gil::kRelease);
+REGISTER_KERNEL(rescore_logits, Gil::kRelease);

@@ -9,7 +9,6 @@
 #include <numeric>
 
 #include "head/sketch.h"
-#include "matmul/row_blocks.h"
 #include "registry.h"
 
 namespace {
@@ -125,9 +124,11 @@ void rescore(std::vector<Search>& searches, const typename Lines::Math::Input* x
   parallel_for(tasks.size(), [&](int64_t index) {
     const auto [row, panel, slot] = tasks[index];
     alignas(64) float sums[kPanel];
-    Lines lines = weight.panel<Lines>(panel);
-    multiply({sums, kPanel}, {sums, kPanel}, x + row * round_up(weight.inputs, kChunk), 1, lines,
-             weight.lines());
+    InputParts(weight.outputs, weight.inputs)
+        .add_up({sums, kPanel}, 1, [&](Grid result, Grid work, ChunkRange range) {
+          weight.multiply_range<Lines>(result, work, x + row * round_up(weight.inputs, kChunk), 1,
+                                       panel, range);
+        });
     for (int column = 0; column < weight.columns(panel); column++)
       searches[row].best[slot + column] = {
           allowed(row, panel) >> column & 1 ? sums[column] : -INFINITY,
@@ -204,4 +205,4 @@ void top_logits(const Output& values, const Output& ids, const Tensor& x, const 
       for (const Logit& logit : found.best) *best_values++ = logit.value, *best_ids++ = logit.id;
   });
 }
-REGISTER_HELPER(top_logits, Gil::kRelease);
+REGISTER_KERNEL(top_logits, Gil::kRelease);

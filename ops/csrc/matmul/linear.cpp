@@ -9,21 +9,22 @@ void linear(const Output& out, const Tensor& x, const Tensor& packed, const Tens
   const int64_t rows = x.rows();
   require(x.width() == weight.inputs && out.rows() == rows && out.width() == weight.outputs,
           "linear: shapes do not agree");
-  const Results results(out, bias);
+  const Results results(out, bias, x.width());
   if (rows == 0) return;
 
   thread_local Scratch scratch;
   weight.with_format([&]<class Lines>() {
     using Input = typename Lines::Math::Input;
     const RowBlocks<Input> blocks(rows, weight.inputs, scratch);
-    parallel_rows(rows, weight.inputs, [&](int64_t row) {
+    parallel_input_rows(rows, weight.inputs, [&](int64_t row) {
       std::vector<float> spare;
       blocks.set_row(row, inputs.read(row, spare));
     });
-    results.fill(blocks, [&](Grid result, Grid work, int64_t block, int64_t panel) {
-      Lines lines = weight.panel<Lines>(panel);
-      multiply(result, work, blocks.data(block), blocks.height(block), lines, weight.lines());
-    });
+    results.fill(blocks,
+                 [&](Grid result, Grid work, int64_t block, int64_t panel, ChunkRange range) {
+                   weight.multiply_range<Lines>(result, work, blocks.data(block),
+                                                blocks.height(block), panel, range);
+                 });
   });
 }
-REGISTER_KERNEL(linear, Gil::kRelease);
+REGISTER_KERNEL(linear, Gil::kRelease, Fusion::kAfterPerToken);

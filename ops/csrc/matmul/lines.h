@@ -92,7 +92,7 @@ struct Line<int8_t> {
 };
 
 // Zen 4 reads memory up to a third faster when prefetches stop at its L2 cache. Zen 3 and 5 do not.
-#ifdef CORELM_BF16_DOT
+#ifdef __AVX512F__
 inline const bool kPrefetchToL2 = __builtin_cpu_is("amdfam19h");
 #else
 constexpr bool kPrefetchToL2 = false;

@@ -139,9 +139,7 @@ void unpack_rows(const Output& out, const Tensor& packed, const Tensor& ids) {
   const int64_t count = ids.width();
   require(ids.rank == 1 && out.has_shape({count, weight.inputs}),
           "unpack_rows: shapes do not agree");
-  const int32_t* id = ids.dense<int32_t>();
-  for (int64_t i = 0; i < count; i++)
-    require(id[i] >= 0 && id[i] < weight.outputs, "unpack_rows: an id is out of range");
+  const int32_t* id = checked_ids(ids, weight.outputs);
   float* results = out.dense<float>();
   weight.with_format([&]<class Lines>() {
     parallel_for(count, [&](int64_t i) {
@@ -154,4 +152,23 @@ void unpack_rows(const Output& out, const Tensor& packed, const Tensor& ids) {
     });
   });
 }
-REGISTER_HELPER(unpack_rows, Gil::kRelease);
+REGISTER_KERNEL(unpack_rows, Gil::kRelease);
+
+// The same for a table that is not packed.
+void copy_rows(const Output& out, const Tensor& table, const Tensor& ids) {
+  const int64_t width = table.width();
+  require(out.has_shape({ids.width(), width}), "copy_rows: shapes do not agree");
+  const int32_t* id = checked_ids(ids, table.rows());
+  float* results = out.dense<float>();
+  const auto run = [&](const auto* source) {
+    parallel_rows(ids.width(), width, [&](int64_t row) {
+      for (int64_t i = 0; i < width; i++)
+        results[row * width + i] = widen(source[id[row] * width + i]);
+    });
+  };
+  if (table.holds<Bf16>())
+    run(table.dense<Bf16>());
+  else
+    run(table.dense<float>());
+}
+REGISTER_KERNEL(copy_rows, Gil::kKeep);

@@ -7,7 +7,7 @@
 // bytes, the second's, and the nibbles of both. A pair with a weight outside the window is kept
 // whole: the first line's high bytes replace the nibbles, and the second's go to the panel's notes.
 #pragma once
-#include "matmul/lines.h"
+#include "matmul/row_blocks.h"
 #include "tensor.h"
 
 // The position at which element `index` of a line is stored, so that zip_first and zip_last put
@@ -28,11 +28,14 @@ class CompactLines {
     return round_up(8 + ceil_div(lines, 16), 64);
   }
 
-  CompactLines(Streams<kStreams> streams, const uint8_t* notes, int64_t lines)
+  // `streams` are at the line `first`, which is a multiple of 128.
+  CompactLines(Streams<kStreams> streams, const uint8_t* notes, int64_t lines, int64_t first)
       : high_bytes_(notes[0]),
         streams_(streams),
         whole_bits_(notes + 8),
         spill_(notes + notes_bytes(lines)) {
+    for (; first > 0; first -= 128, whole_bits_ += 8)
+      spill_ += std::popcount(load<uint64_t>(whole_bits_)) * kLineSize;
     prefetch<1024>(spill_);  // this usually covers the next panel's notes too
   }
 
@@ -81,7 +84,7 @@ class CompactLines {
 
 // float32 panels have no notes.
 struct FloatLines : DealtLines<Line<float>, kLineSize * sizeof(float)> {
-  FloatLines(Streams<kStreams> streams, const uint8_t*, int64_t) : DealtLines{streams} {}
+  FloatLines(Streams<kStreams> streams, const uint8_t*, int64_t, int64_t) : DealtLines{streams} {}
 };
 
 // The tensor holds this header, the offset of each panel's notes as an int64, the streams, and
@@ -112,10 +115,21 @@ struct Packed {
   }
 
   template <class Lines>
-  Lines panel(int64_t index) const {
+  Lines panel(int64_t index, int64_t first_line = 0) const {
     const auto* bytes = reinterpret_cast<const uint8_t*>(this);
     const auto* notes = reinterpret_cast<const int64_t*>(this + 1);
-    return Lines({bytes + panel_offset(index), stride()}, bytes + notes[index], lines());
+    const uint8_t* start = bytes + panel_offset(index) + first_line * Lines::kStreamBytes;
+    return Lines({start, stride()}, bytes + notes[index], lines(), first_line);
+  }
+
+  // `multiply` on a range of a panel's chunks.
+  template <class Lines>
+  void multiply_range(Grid result, Grid work, const typename Lines::Math::Input* x, int rows,
+                      int64_t index, ChunkRange range) const {
+    const int64_t first = range.first * kChunkLines;
+    Lines source = panel<Lines>(index, first);
+    multiply(result, work, x + range.first * rows * kChunk, rows, source,
+             std::min(lines(), range.end * kChunkLines) - first);
   }
 
   // Calls run.operator()<Lines>() with the type that reads these panels.

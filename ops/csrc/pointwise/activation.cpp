@@ -12,7 +12,7 @@ void silu_and_mul(const Output& out, const Tensor& x) {
     apply_gate<silu>(results + row * width, gate + width, gate, width);
   });
 }
-REGISTER_KERNEL(silu_and_mul, Gil::kKeep);
+REGISTER_KERNEL(silu_and_mul, Gil::kKeep, Fusion::kPerToken);
 
 void sigmoid_and_mul(const Output& out, const Tensor& x, const Tensor& gate) {
   const int64_t width = x.width();
@@ -25,4 +25,4 @@ void sigmoid_and_mul(const Output& out, const Tensor& x, const Tensor& gate) {
                         gates.read(row, spare_gate), width);
   });
 }
-REGISTER_KERNEL(sigmoid_and_mul, Gil::kKeep);
+REGISTER_KERNEL(sigmoid_and_mul, Gil::kKeep, Fusion::kPerToken);

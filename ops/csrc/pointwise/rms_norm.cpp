@@ -21,7 +21,7 @@ void rms_norm(const Output& out, const Tensor& x, const Tensor& weight, float ep
     normalize(results + row * width, inputs.read(row, spare), weights, width, eps);
   });
 }
-REGISTER_KERNEL(rms_norm, Gil::kKeep);
+REGISTER_KERNEL(rms_norm, Gil::kKeep, Fusion::kPerToken);
 
 void add_rms_norm(const Output& out, const Output& sum, const Tensor& x, const Tensor& residual,
                   const Tensor& weight, float eps) {
@@ -40,7 +40,7 @@ void add_rms_norm(const Output& out, const Output& sum, const Tensor& x, const T
     normalize(results + row * width, total, weights, width, eps);
   });
 }
-REGISTER_KERNEL(add_rms_norm, Gil::kKeep);
+REGISTER_KERNEL(add_rms_norm, Gil::kKeep, Fusion::kPerToken);
 
 // A gate of shape [0] means that there is none.
 void rms_norm_gated(const Output& out, const Tensor& x, const Tensor& gate, const Tensor& weight,
@@ -66,4 +66,4 @@ void rms_norm_gated(const Output& out, const Tensor& x, const Tensor& gate, cons
     if (is_gated && norm_before_gate) apply_gate<silu>(result, result, opening, width);
   });
 }
-REGISTER_KERNEL(rms_norm_gated, Gil::kKeep);
+REGISTER_KERNEL(rms_norm_gated, Gil::kKeep, Fusion::kPerToken);

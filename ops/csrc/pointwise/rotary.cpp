@@ -42,4 +42,4 @@ void rotary_embedding(const Output& out, const Tensor& x, const Tensor& position
     }
   });
 }
-REGISTER_KERNEL(rotary_embedding, Gil::kKeep);
+REGISTER_KERNEL(rotary_embedding, Gil::kKeep, Fusion::kPerToken);

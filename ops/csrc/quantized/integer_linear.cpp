@@ -1,6 +1,7 @@
 // Linear on a quantized weight. Each chunk of a row of x is quantized to int8 with its own scale,
 // so a row's bits do not depend on the other rows.
 #include "matmul/row_blocks.h"
+#include "quantized/matrix_unit.h"
 #include "quantized/quantized.h"
 #include "registry.h"
 
@@ -21,7 +22,7 @@ void quantize_row(const RowBlocks<int8_t>& blocks, int64_t row, ChunkTerms* term
     const float step = to_steps<true>(own, weight.chunk_size(chunk), 127);
     Floats sum{};
     for (int i = 0; i < weight.chunk_size(chunk); i += kLanes) sum += load(own + i);
-    terms[chunk * rows + row] = {step, int32_t(-128 * sum_lanes(sum))};
+    terms[chunk * rows + row] = {step, kSignedBytes ? 0 : int32_t(-128 * sum_lanes(sum))};
   }
   blocks.set_row(row, steps);
 }
@@ -39,6 +40,23 @@ struct ScaledSums {
   }
 };
 
+ALWAYS_INLINE inline void multiply_bytes(const ScaledSums& sums, const int8_t* x, int rows,
+                                         auto& lines, int count) {
+#ifdef CORELM_MATRIX_UNIT
+  if (rows >= MatrixUnit::kLeastRows) {
+    DecodedChunk decoded;
+    Bytes* next = decoded[0];
+    lines.each(count, [&](const ByteLine& line) ALWAYS_INLINE {
+      UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) *next++ = Bytes(line.operand(0, v));
+    });
+    return multiply_on_matrix_unit(x, rows, decoded, count, [&](int row, int column, Ints dots) {
+      sums.save(row, column, Floats(dots + sums.terms[row].offset));
+    });
+  }
+#endif
+  multiply_chunk(sums, x, rows, lines, count);
+}
+
 }  // namespace
 
 // quantized.h describes codes, groups, scales and balance. A bias of shape [0] means none.
@@ -48,33 +66,35 @@ void integer_linear(const Output& out, const Tensor& x, const Tensor& codes, con
   const Rows inputs(x);
   const int64_t rows = x.rows();
   require(x.width() == weight.inputs && out.rows() == rows, "linear: shapes do not agree");
-  const Results results(out, bias);
+  const Results results(out, bias, x.width());
   if (rows == 0) return;
 
   thread_local Scratch scratch;
   const RowBlocks<int8_t> blocks(rows, weight.padded, scratch);
   std::vector<ChunkTerms> terms(weight.chunks * rows);
-  parallel_rows(rows, weight.inputs, [&](int64_t row) {
+  parallel_input_rows(rows, weight.inputs, [&](int64_t row) {
     std::vector<float> spare;
     quantize_row(blocks, row, terms.data(), rows, inputs.read(row, spare), weight);
   });
-  results.fill(blocks, [&](Grid result, Grid work, int64_t block, int64_t panel) {
+  results.fill(blocks, [&](Grid result, Grid work, int64_t block, int64_t panel, ChunkRange range) {
     const auto run = [&](auto lines) {
       const int height = blocks.height(block);
-      for (int64_t chunk = 0; chunk < weight.chunks; chunk++) {
-        const ScaledSums sums{{chunk ? work : Grid{}, chunk + 1 < weight.chunks ? work : result},
+      lines.streams.next += range.first * kChunk / 4 * lines.kStreamBytes;
+      for (int64_t chunk = range.first; chunk < range.end; chunk++) {
+        const ScaledSums sums{range.sums(chunk, work, result),
                               &terms[chunk * rows + blocks.first_row(block)],
                               weight.scales_of(panel, chunk)};
         prefetch<kUnitBytes>(sums.scales + kPanel);
-        multiply_chunk(sums, blocks.data(block) + chunk * height * kChunk, height, lines,
+        multiply_bytes(sums, blocks.data(block) + chunk * height * kChunk, height, lines,
                        weight.chunk_size(chunk) / 4);
       }
     };
     const Streams<Int8Lines::kStreams> streams{weight.codes_of(panel), weight.stride};
     if (weight.groups)
-      run(Int4Lines{streams, weight.groups_of(panel)});
+      run(Int4Lines{streams,
+                    weight.groups_of(panel) + range.first * kChunk / kRotation * kUnitBytes});
     else
       run(Int8Lines{streams});
   });
 }
-REGISTER_KERNEL(integer_linear, Gil::kRelease);
+REGISTER_KERNEL(integer_linear, Gil::kRelease, Fusion::kAfterPerToken);

@@ -34,7 +34,9 @@ struct ByteLine {
       line.quads[v] = load<Bytes>(static_cast<const Bytes*>(start) + v);
     return line;
   }
-  Floats operand(int, int vector) const { return Floats(quads[vector]); }
+  Floats operand(int, int vector) const {
+    return Floats(kSignedBytes ? quads[vector] ^ 128 : quads[vector]);
+  }
 };
 
 using Int8Lines = DealtLines<ByteLine, kUnitBytes>;

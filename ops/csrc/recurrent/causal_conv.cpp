@@ -4,7 +4,7 @@
 #include "registry.h"
 #include "threads.h"
 
-constexpr int64_t kChannelTile = 512;
+constexpr int64_t kChannelTile = 96;
 
 // states: [slots, taps - 1, channels], oldest input first. weight: [taps, channels].
 void causal_conv1d(const Output& out, const Output& states, const Tensor& x, const Tensor& weight,

@@ -75,7 +75,8 @@ class Reply(Response):
 
     async def _generate(self, use: Callable[[Event], Awaitable[None]]) -> RequestError | None:
         try:
-            async with aclosing(self.service.worker.generate(self.request)) as events:
+            events = self.service.worker.generate(self.request, self.is_streamed)
+            async with aclosing(events):
                 async for event in events:
                     self.completion_tokens += len(event.token_ids)
                     if event.choice % self.request.params.n == 0:

@@ -35,6 +35,9 @@ class BlockPool:
     def in_use(self, block: int) -> bool:
         return block in self._users
 
+    def users(self, block: int) -> int:
+        return self._users.get(block, 0)
+
     def allocate(self, count: int) -> list[int]:
         """Takes free blocks. They are sorted, because attention reads adjacent blocks fastest."""
         return sorted(self._take() for _ in range(count))

@@ -6,13 +6,15 @@ draft is computed after the known tokens, and counts only once it has been accep
 """
 
 import math
-from collections import OrderedDict
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.model.run.batch import Slots
 from corelm.server.engine.schedule.blocks import EMPTY_PREFIX, BlockPool, Prefix
+from corelm.server.engine.schedule.shares import Share, divide_seats, first_to_yield, yielding_to
 from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.schedule.token_budget import TokenBudget
 
@@ -23,6 +25,7 @@ SPARE_BLOCKS = 7
 @dataclass(eq=False)
 class Schedulable:
     tokens: list[int]
+    owner: Hashable  # its request
     reads_prefix_cache: bool = True
     cache_salt: str | None = None
     is_paused: bool = False  # it keeps its blocks, but computes nothing in this step
@@ -32,70 +35,79 @@ class Schedulable:
     slots: Slots = field(default_factory=Slots)  # for its latest chunk
     prefix: Prefix = EMPTY_PREFIX  # the serial number of its full blocks so far
     cached_tokens: int | None = None  # prefix cache hits when it was first admitted
+    expected_prefill: int | None = None  # while it waits: its tokens less the hits when first seen
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
 
 
 S = TypeVar("S", bound=Schedulable)
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. Any one sequence must fit in the pool on its own."""
+    """Shares seats and steps among requests. Any one sequence must fit in the pool on its own."""
 
     def __init__(
         self, pool: BlockPool, max_running: int, caches_prefixes: bool, state_slots: int = 0
     ) -> None:
         self.pool = pool
         self.states = StatePool(state_slots) if state_slots else None
-        self.max_running = max_running
+        # One slot stays free, so that a sequence with a seat can start from a snapshot.
+        self.max_running = min(max_running, state_slots - 1) if state_slots > 1 else max_running
         self.caches_prefixes = caches_prefixes
-        self.running: list[S] = []
-        self.waiting: OrderedDict[S, None] = OrderedDict()
         self.preemptions = 0
-
-    def add(self, sequence: S) -> None:
-        self.waiting[sequence] = None
-
-    def remove(self, sequence: S) -> None:
-        if sequence in self.waiting:
-            del self.waiting[sequence]
-        else:
-            self.running.remove(sequence)
-            self._release(sequence)
+        self.clear()
 
     def clear(self) -> None:
-        self.running.clear()
-        self.waiting.clear()
+        self.shares: dict[Hashable, Share[S]] = {}  # oldest first
+        self.running: list[S] = []
+        self.waiting: set[S] = set()
+        self._seated: list[Share[S]] = []  # empty until seats are divided again
+        self._blocked: set[Share[S]] = set()  # their next sequence does not fit until another ends
+        self._claimants: list[Share[S]] = []  # blocked in the last step, with no sequence running
+        self._oldest_is_due = False
         self.pool.clear()
         if self.states:
             self.states.clear()
 
-    def schedule(self, budget: TokenBudget) -> list[tuple[S, range]]:
-        """The positions that each sequence computes. Known ones count as computed from now on."""
-        step: list[tuple[S, range]] = []
-        preemptions, index = self.preemptions, 0
+    def add(self, sequence: S) -> None:
+        self.shares.setdefault(sequence.owner, Share()).waiting.append(sequence)
+        self.waiting.add(sequence)
+        self._seated = []
+
+    def remove(self, sequence: S) -> None:
+        share = self.shares[sequence.owner]
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+            share.waiting.remove(sequence)
+        else:
+            self._stop(sequence)
+        if not share:
+            del self.shares[sequence.owner]
+        self._seated = []
+        self._blocked.clear()
+
+    def schedule(self, budget: TokenBudget) -> dict[S, range]:
+        """The positions that each sequence computes. Known ones count as computed from now on.
+
+        Decoding comes first, then prefill, and drafts get what is left.
+        """
         if self.states:
             self.states.end_step()
-        while not budget.spent:
-            if index == len(self.running) and (self.preemptions > preemptions or not self._admit()):
-                break
-            sequence = self.running[index]
-            if self._blocks_needed(sequence) > self.pool.free:
-                self._preempt_newest()
-                continue
-            self._grow(sequence)
-            index += 1
-            if sequence.is_paused:
-                continue
-            start = sequence.computed
-            sequence.computed += budget.take(start, len(sequence.tokens) - start)
-            prefixes = self._publish(sequence, start)
-            if self.states:
-                sequence.slots = self.states.advance(sequence, prefixes)
-            end = sequence.computed
-            # A draft takes no block of its own, so it never preempts anyone.
-            draft_end = min(end + len(sequence.draft), len(sequence.blocks) * BLOCK_SIZE)
-            while len(sequence.tokens) <= end < draft_end and not budget.spent:
-                end += budget.take(end, 1)
-            step.append((sequence, range(start, end)))
+        self._seat()
+        self._grow_running()
+        while self._claimants:
+            self._make_room(self._claimants.pop(0))
+        step: dict[S, range] = {}
+        for sequence in (s for share in self._seated if not share.is_held for s in share.running):
+            if sequence.uncomputed == 1 and not (sequence.is_paused or budget.spent):
+                step[sequence] = self._advance(sequence, budget)
+        if self.waiting or len(step) < len(self.running):
+            self._prefill(step, budget)
+        for sequence, positions in step.items():
+            if sequence.draft and not sequence.uncomputed:
+                step[sequence] = self._with_draft(sequence, positions, budget)
         return step
 
     def keep(self, sequence: S, count: int) -> None:
@@ -103,27 +115,110 @@ class Scheduler(Generic[S]):
         sequence.computed += count
         self._publish(sequence, sequence.computed - count)
 
+    def _seat(self) -> None:
+        if not self._seated:
+            self._seated = divide_seats(self.shares.values(), self.max_running)
+            for share in self._seated:
+                while len(share.running) > share.seats:
+                    self._preempt(share)
+
+    def _grow_running(self) -> None:
+        """Gives each sequence blocks for its new tokens."""
+        for sequence in [s for s in self.running if self._blocks_needed(s) > 0]:
+            while sequence.blocks and self._blocks_needed(sequence) > self.pool.free:
+                self._preempt(victim := first_to_yield(self._seated))
+                self._blocked.add(victim)
+            if sequence.blocks:
+                self._grow(sequence)
+
+    def _make_room(self, claimant: Share[S]) -> None:
+        """Preempts others for it, but only if that can be enough."""
+        if claimant not in self._seated or claimant.running:
+            return
+        victims, users = list(yielding_to(claimant, self._seated)), Counter[int]()
+        for share, count in Counter(victims).items():
+            for sequence in share.running[-count:]:
+                users.update(sequence.blocks)
+        freed = sum(count == self.pool.users(block) for block, count in users.items())
+        if self._blocks_needed(claimant.waiting[0]) <= self.pool.free + freed:
+            while not self._admit(claimant) and victims:
+                self._preempt(victims.pop(0))
+
+    def _prefill(self, step: dict[S, range], budget: TokenBudget) -> None:
+        """The request with the least to read goes first, so that a short one never waits long. But
+        the oldest goes first after a step of which it got less than half, so that none starves."""
+        budget.leave_room_for_prefill()
+        backlogs = {s: n for s in self._seated if (n := self._backlog(s))}
+        oldest, taken = next(iter(backlogs), None), Counter[Share[S] | None]()
+        for share in sorted(
+            backlogs, key=lambda s: 0 if s is oldest and self._oldest_is_due else backlogs[s]
+        ):
+            started = iter([s for s in share.running if s.uncomputed and not s.is_paused])
+            while not budget.spent:
+                sequence = next(started, None) or self._admit(share)
+                if sequence is None:
+                    break
+                step[sequence] = self._advance(sequence, budget)
+                taken[share] += len(step[sequence])
+            if share in self._blocked and not share.running:
+                self._claimants.append(share)
+        self._oldest_is_due = 2 * taken[oldest] < taken.total()
+
+    def _backlog(self, share: Share[S]) -> int:
+        """Roughly how many tokens it has to read, if it can read any now."""
+        if share.is_held:
+            return 0
+        tokens = sum(s.uncomputed for s in share.running if not s.is_paused)
+        if len(share.running) < share.seats and share not in self._blocked:
+            first = share.waiting[0]
+            if first.expected_prefill is None:
+                first.expected_prefill = len(first.tokens) - BLOCK_SIZE * len(self._hits(first))
+            tokens += first.expected_prefill * len(share.waiting)
+        return tokens
+
+    def _advance(self, sequence: S, budget: TokenBudget) -> range:
+        start = sequence.computed
+        sequence.computed += budget.take(start, sequence.uncomputed)
+        prefixes = self._publish(sequence, start)
+        if self.states:
+            sequence.slots = self.states.advance(sequence, prefixes)
+        return range(start, sequence.computed)
+
+    def _with_draft(self, sequence: S, positions: range, budget: TokenBudget) -> range:
+        """A draft takes no block of its own, so it never preempts anyone."""
+        end = positions.stop
+        draft_end = min(end + len(sequence.draft), len(sequence.blocks) * BLOCK_SIZE)
+        while end < draft_end and not budget.spent:
+            end += budget.take(end, 1)
+        return range(positions.start, end)
+
     def _blocks_needed(self, sequence: S) -> int:
         return math.ceil(len(sequence.tokens) / BLOCK_SIZE) - len(sequence.blocks)
 
     def _grow(self, sequence: S) -> None:
-        if (needed := self._blocks_needed(sequence)) > 0:
-            plenty = self.pool.free - needed - self.pool.size // 2
-            sequence.blocks += self.pool.allocate(needed + min(SPARE_BLOCKS, max(0, plenty)))
+        needed = self._blocks_needed(sequence)
+        plenty = self.pool.free - needed - self.pool.size // 2
+        sequence.blocks += self.pool.allocate(needed + min(SPARE_BLOCKS, max(0, plenty)))
 
-    def _admit(self) -> bool:
-        """Starts the first waiting sequence if all its known tokens fit."""
-        if not self.waiting or len(self.running) >= self.max_running:
-            return False
-        sequence = next(iter(self.waiting))
-        sequence.prefix = sequence.cache_salt or EMPTY_PREFIX
-        reads = self.caches_prefixes and sequence.reads_prefix_cache
-        hits = list(self.pool.match(sequence.tokens, sequence.prefix)) if reads else []
+    def _hits(self, sequence: S) -> list[tuple[int, int]]:
+        if not (self.caches_prefixes and sequence.reads_prefix_cache):
+            return []
+        return list(self.pool.match(sequence.tokens, sequence.cache_salt or EMPTY_PREFIX))
+
+    def _admit(self, share: Share[S]) -> S | None:
+        """Starts its first waiting sequence, if it has a seat and all its known tokens fit."""
+        if len(share.running) >= share.seats:
+            return None
+        sequence = share.waiting[0]
+        sequence.prefix, hits = sequence.cache_salt or EMPTY_PREFIX, self._hits(sequence)
         prefixes = [serial for _, serial in hits]
         skipped = self.states.reusable(prefixes) if self.states else len(hits)
+        if skipped is None:
+            return None
         shared = sum(self.pool.in_use(block) for block, _ in hits[:skipped])
-        if skipped is None or self._blocks_needed(sequence) - shared > self.pool.free:
-            return False
+        if self._blocks_needed(sequence) - shared > self.pool.free:
+            self._blocked.add(share)
+            return None
         if self.states:
             self.states.start(sequence, prefixes, skipped, len(sequence.tokens))
         for block, serial in hits[:skipped]:
@@ -133,9 +228,12 @@ class Scheduler(Generic[S]):
         sequence.computed = skipped * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        del self.waiting[sequence]
+        self._grow(sequence)
+        self._blocked.discard(share)
+        self.waiting.remove(sequence)
         self.running.append(sequence)
-        return True
+        share.running.append(share.waiting.popleft())
+        return sequence
 
     def _publish(self, sequence: S, start: int) -> dict[int, int]:
         """Adds full blocks to the prefix cache, and returns their serial numbers by prefix length.
@@ -150,14 +248,18 @@ class Scheduler(Generic[S]):
                 sequence.prefix = prefixes[end] = self.pool.publish(block, sequence.prefix, tokens)
         return prefixes
 
-    def _preempt_newest(self) -> None:
-        sequence = self.running.pop()
-        self._release(sequence)
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+    def _preempt(self, share: Share[S]) -> None:
+        """Its newest sequence is recomputed later, as far as the prefix cache has lost it."""
+        self._stop(sequence := share.running[-1])
+        sequence.expected_prefill = None
+        share.waiting.appendleft(sequence)
+        self.waiting.add(sequence)
+        self._blocked.clear()
         self.preemptions += 1
 
-    def _release(self, sequence: S) -> None:
+    def _stop(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self.shares[sequence.owner].running.remove(sequence)
         self.pool.release(sequence.blocks)
         if self.states:
             self.states.release(sequence)

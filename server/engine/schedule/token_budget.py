@@ -22,6 +22,10 @@ class TokenBudget:
     def spent(self) -> bool:
         return self.has_cut or self.tokens == 0
 
+    def leave_room_for_prefill(self) -> None:
+        """However long the decoding takes, prefill may add half as much."""
+        self.work = max(self.work, 1.5 * self.work_done)
+
     def take(self, position: int, wanted: int) -> int:
         """How many of the `wanted` tokens from `position` to compute now: at least one."""
         count = min(wanted, self.tokens)

@@ -4,8 +4,10 @@ import pytest
 
 from corelm import SamplingParams
 from corelm.model.families.qwen3 import Qwen3Attention
-from corelm.model.layers import LayerStack
-from corelm.ops.runtime.tape import Tape
+from corelm.model.run.batch import Chunk
+from corelm.model.run.runner import Job
+from corelm.model.sampling.sampler import Sampler
+from corelm.ops.runtime.recording import Recording
 from tests.checkpoints import eager, random_tokens, replays, write_tiny
 
 
@@ -16,21 +18,47 @@ def deep(tmp_path_factory):
 
 @pytest.mark.parametrize("enforce_eager", [True, False])
 def test_a_replay_has_the_bits_of_a_plain_run(deep, monkeypatch, enforce_eager):
-    replayed_steps, replay = [], Tape.replay
+    replayed_steps, replay = [], Recording.replay
     llm = eager(deep, enforce_eager=enforce_eager, enable_prefix_caching=False)
-    monkeypatch.setattr(Tape, "replay", lambda tape: replayed_steps.append(1) or replay(tape))
+    monkeypatch.setattr(
+        Recording, "replay", lambda *args: replayed_steps.append(args[1]) or replay(*args)
+    )
     prompts = [random_tokens(length) for length in (1, 30, 250)]
     params = [
         SamplingParams(max_tokens=n, seed=1, logprobs=2, ignore_eos=True) for n in (9, 40, 20)
     ]
-    replayed = llm.generate(prompts, params)
-    assert len(replayed_steps) > 30
-    model = llm._engine.runner.model
-    model.stack = LayerStack(model.layers, model.stack.run_layer)
+    replayed, runner = llm.generate(prompts, params), llm._engine.runner
+    assert len(replayed_steps) > 30 and set(replayed_steps) == {1, 2, 3}
+    # One recording has served every batch and context. Eager, it is one call.
+    [(recording, _)] = runner.replayer.recordings.values()
+    assert (len(recording.programs) == 1) == enforce_eager
+    runner.replayer = None
     assert llm.generate(prompts, params) == replayed
 
 
-@pytest.mark.parametrize("op", ["rms_norm", "rotary_embedding", "silu_and_mul", "linear"])
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("quantization", [None, "int8", "int5"])
+def test_a_full_batch_is_replayed_with_fused_ops(deep, quantization, threads):
+    llm = eager(deep, quantization=quantization, threads=threads)
+    prompts = [random_tokens(1 + length % 9) for length in range(64)]
+    params = [
+        SamplingParams(max_tokens=3 + i % 5, seed=i, top_k=5, presence_penalty=1) for i in range(64)
+    ]
+    replayed = [result.outputs for result in llm.generate(prompts, params)]
+    assert llm._engine.runner.replayer.recordings
+    llm._engine.runner.replayer = None
+    assert [result.outputs for result in llm.generate(prompts, params)] == replayed
+
+
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_a_kernel_that_refuses_a_replay_raises(deep, tokens):
+    runner = eager(deep, max_model_len=32)._engine.runner
+    job = Job(Chunk([1], 32, [0, 1], 1), Sampler(SamplingParams(), [], 0, 0), allowed=[None])
+    with pytest.raises(ValueError, match="a position lies outside the table"):
+        runner.run([job] * tokens)
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "rotary_embedding", "linear", "sampler"])
 def test_an_op_in_plain_torch_switches_replay_off(deep, op):
     llm = eager(deep, compilation_config={"custom_ops": [f"-{op}"]})
     assert not replays(llm)
@@ -55,11 +83,14 @@ def test_a_step_in_which_torch_computes_is_not_replayed(deep, monkeypatch, chang
         Qwen3Attention, "forward", lambda op, x, layout: late(real(op, x, layout), layout.positions)
     )
     llm = eager(deep, enforce_eager=enforce_eager, enable_prefix_caching=False)
-    prompts, params = (
-        [[token] for token in range(48)],
-        SamplingParams(max_tokens=20, seed=1, ignore_eos=True),
-    )
-    served, model = llm.generate(prompts, params), llm._engine.runner.model
-    assert replays(llm) == (change == "in a wide batch")
-    model.stack = LayerStack(model.layers, model.stack.run_layer)
-    assert llm.generate(prompts, params) == served
+    assert not replays(llm)
+
+
+def test_kernels_that_depend_on_the_number_of_tokens_are_not_replayed(deep, monkeypatch):
+    real = Qwen3Attention.forward
+
+    def twice_if_wide(op, x, layout):
+        return real(op, real(op, x, layout) if len(x) > 40 else x, layout)
+
+    monkeypatch.setattr(Qwen3Attention, "forward", twice_if_wide)
+    assert not replays(eager(deep))

@@ -6,18 +6,28 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from corelm import SamplingParams
+from corelm.configs.ops import OpConfig
 from corelm.model.sampling.sampler import Sampler
 from corelm.model.sampling.scores import score
+from corelm.ops.runtime.isa import choose_level
+from corelm.ops.sampler import TokenSampler
+from corelm.ops.vocabulary import NO_MASK
 
-LOGITS = np.array([2.0, -1.0, 0.5, 1.9, 0.0, 1.0, -3.0, 1.2], np.float32)
-IDS = np.arange(len(LOGITS))
+LOGITS = torch.tensor([2.0, -1.0, 0.5, 1.9, 0.0, 1.0, -3.0, 1.2])
+KERNEL = TokenSampler(OpConfig(choose_level("auto")))
 
 
 def sampler(prompt=(), output=(), seed=0, **params):
     made = Sampler(SamplingParams(**params), prompt, seed, 0)
-    for token in output:
-        made.accept(token)
+    made.accept(output)
     return made
+
+
+def draw(sampler, positions, logits=LOGITS, ids=NO_MASK, ahead=()):
+    settings, tables = zip(*(sampler.draw(at, ahead) for at in positions), strict=True)
+    settings, table = torch.tensor(settings, dtype=torch.float64), np.concatenate(tables)
+    rows = (x.expand(len(settings), -1) if len(x) else x for x in (logits, ids))
+    return KERNEL(*rows, NO_MASK, settings, torch.from_numpy(table)).tolist()
 
 
 @pytest.mark.parametrize(
@@ -31,12 +41,11 @@ def sampler(prompt=(), output=(), seed=0, **params):
     ],
 )
 def test_draws_follow_transformers_distribution(params, warpers):
-    expected = torch.tensor(LOGITS)[None] / 0.8
+    expected = LOGITS[None] / 0.8
     for warper in warpers:
         expected = warper(None, expected)
     expected = expected[0].softmax(0).numpy()
-    draw = sampler(temperature=0.8, **params)
-    shares = np.bincount([draw.sample(LOGITS, IDS, at) for at in range(4000)], minlength=8) / 4000
+    shares = np.bincount(draw(sampler(temperature=0.8, **params), range(4000)), minlength=8) / 4000
     assert np.abs(shares - expected).max() < 0.025  # over three standard errors
     assert not shares[expected == 0].any()
 
@@ -52,12 +61,14 @@ def test_draws_follow_transformers_distribution(params, warpers):
     ],
 )
 def test_penalties(params, prompt, output, expected):
-    assert sampler(prompt, output, temperature=0, **params).sample(LOGITS, IDS, 0) == expected
+    assert draw(sampler(prompt, output, temperature=0, **params), [0]) == [expected]
+    drafted = sampler(prompt, output[:1], temperature=0, **params)
+    assert draw(drafted, [0], ahead=output[1:]) == [expected]
 
 
 @pytest.mark.parametrize("params", [{"temperature": 1e-4}, {"temperature": 1e-40}, {"top_p": 1e-9}])
 def test_tiny_values_act_as_greedy(params):
-    assert {sampler(**params).sample(LOGITS, IDS, at) for at in range(50)} == {0}
+    assert set(draw(sampler(**params), range(50))) == {0}
 
 
 @given(
@@ -68,10 +79,34 @@ def test_tiny_values_act_as_greedy(params):
 )
 def test_a_short_list_of_candidates_gives_the_same_token(seed, temperature, top_k, more):
     logits = np.random.default_rng(seed).integers(-20, 20, 500).astype(np.float32) / 4  # with ties
-    order = np.argsort(-logits, kind="stable")
-    draw = sampler(order[:9:2], order[1:6], seed, temperature=temperature, top_k=top_k, **more)
-    short = np.sort(order[: draw.candidates()])
-    assert draw.sample(logits[short], short, 5) == draw.sample(logits, np.arange(500), 5)
+    logits = torch.from_numpy(logits)
+    order = logits.argsort(descending=True, stable=True).tolist()
+    made = sampler(order[:9:2], order[1:6], seed, temperature=temperature, top_k=top_k, **more)
+    short = torch.tensor(order[: made.candidates()], dtype=torch.int32)
+    assert draw(made, [5], logits[short], short) == draw(made, [5], logits)
+
+
+@pytest.mark.parametrize(
+    ("params", "released"),
+    [
+        ({}, [4184, 806, 1734, 509, 1570, 5889]),
+        ({"temperature": 0.7, "top_p": 0.3}, [1743, 6594, 5565, 1265, 6674, 5889]),
+        ({"top_k": 40, "top_p": 0.8}, [4091, 6594, 5585, 2558, 7532, 7063]),
+        ({"top_k": 2000, "min_p": 0.7}, [1743, 6594, 1734, 1265, 1570, 5889]),
+    ],
+)
+def test_a_seed_draws_the_tokens_of_earlier_releases(params, released):
+    logits = torch.arange(9000.0).square().remainder(1009) / 300
+    assert draw(sampler(seed=-5, **params), range(6), logits) == released
+
+
+def test_counting_a_token_writes_one_row_however_long_the_text():
+    made = sampler(range(5000), range(3000, 9000), repetition_penalty=1.1, presence_penalty=1)
+    before = made.draw(0, ())[1]
+    copy = before.copy()
+    made.accept([7])
+    after = made.draw(0, ())[1]
+    assert np.shares_memory(before, after) and (copy != after).any(axis=1).sum() == 1
 
 
 def test_scores_rank_ties_by_id():

@@ -27,7 +27,7 @@ def run_check(capsys, folder, *flags):
 
 def test_check_passes_a_sound_model(talking, capsys):
     code, output = run_check(capsys, talking)
-    assert not code and output.count(" ok\n") == 7
+    assert not code and output.count(" ok\n") == 8
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,12 @@ def test_bench_prints_each_figure(tiny, capsys):
     bench.main([str(tiny), "--enforce-eager", "--context", "300", "--clients", "3"])
     output = capsys.readouterr().out
     assert all(float(speed) > 0 for speed in re.findall(r"([\d.]+) tokens/s", output))
-    assert output.count("tokens/s") == 6 and "Decode after 300 tokens" in output
+    assert output.count("tokens/s") == 7 and "Decode after 300 tokens" in output
+
+
+def test_bench_sweeps_the_threads(tiny, capsys):
+    bench.main(
+        [str(tiny), "--enforce-eager", "--clients", "2", "--threads", "3", "--sweep-threads"]
+    )
+    rows = re.findall(r"^\| (\d)(?: \| [\d.]+){5} \|$", capsys.readouterr().out, re.MULTILINE)
+    assert rows == ["1", "2", "3"]

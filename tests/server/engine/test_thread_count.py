@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from corelm.configs.threads import ThreadPlan
+from corelm.ops.runtime.kernels import load_kernels
+from corelm.ops.runtime.threads import Team
 from corelm.server.engine.thread_count import WINDOW_SECONDS, ThreadCountTuner, thread_change
 from tests.servers import threaded_server, wait_until
 
@@ -48,6 +51,10 @@ def crowded():
             process.wait()
 
 
+def team(threads):
+    return Team(load_kernels("portable", False), ThreadPlan(threads, []))
+
+
 def idle_seconds():
     rows = {row[0]: row for row in map(str.split, Path("/proc/stat").read_text().splitlines())}
     ticks = sum(int(rows[f"cpu{core}"][4]) for core in os.sched_getaffinity(0))
@@ -55,7 +62,7 @@ def idle_seconds():
 
 
 def test_threads_are_given_up_and_taken_back():
-    tuner, deadline = ThreadCountTuner(2), time.monotonic() + 30
+    tuner, deadline = ThreadCountTuner(team(2)), time.monotonic() + 30
     with crowded():
         while torch.get_num_threads() == 2:  # this loop is the work that has to wait
             assert time.monotonic() < deadline
@@ -84,7 +91,7 @@ def engine_threads(client):
 
 def test_a_server_gives_up_threads(tiny):
     with threaded_server(tiny) as client, crowded():
-        most = client.worker.engine.threads
+        most = client.worker.engine.team.most
         if most == 1:
             pytest.skip("the two cores are one physical core")
         wait_until(lambda: engine_threads(client) < most)

@@ -15,6 +15,7 @@ ARRIVALS = st.tuples(
     st.integers(1, 60),  # new tokens
     st.integers(0, 20),  # steps until the next arrival
     st.none() | st.integers(0, 40),  # steps until it is aborted
+    st.integers(1, 4),  # sequences
 )
 
 
@@ -22,28 +23,40 @@ class Simulation:
     """Each cache slot remembers the tokens that produced it, so any wrong reuse shows."""
 
     def __init__(self, blocks, max_running, budget, caches, states):
-        self.scheduler = Scheduler(BlockPool(blocks), max_running, caches, states)
+        self.scheduler = Scheduler(BlockPool(blocks), min(max_running, budget), caches, states)
         self.states = {}
         self.budget = budget
         self.slots = {}
         self.final_length = {}
         self.abort_at = {}
-        self.clock = 0
+        self.clock = self.passed_over = 0
+        self.oldest = None
 
-    def add(self, family, length, new_tokens, abort_after):
-        sequence = Schedulable([family * (i > 40) for i in range(length)])
-        self.final_length[sequence] = length + new_tokens
-        self.abort_at[sequence] = None if abort_after is None else self.clock + abort_after
-        self.scheduler.add(sequence)
+    def add(self, family, length, new_tokens, abort_after, count=1):
+        request = object()
+        for _ in range(count):
+            sequence = Schedulable([family * (i > 40) for i in range(length)], request)
+            self.final_length[sequence] = length + new_tokens
+            self.abort_at[sequence] = None if abort_after is None else self.clock + abort_after
+            self.scheduler.add(sequence)
+        return sequence
+
+    def steps_to_a_token(self, sequence):
+        length, start = len(sequence.tokens), self.clock
+        while len(sequence.tokens) == length:
+            self.step()
+        return self.clock - start
 
     def step(self):
         for sequence in [s for s in self.final_length if self.abort_at[s] == self.clock]:
             self.end(sequence)
         self.clock += 1
-        step = self.scheduler.schedule(TokenBudget(self.budget))
+        step = self.scheduler.schedule(TokenBudget(self.budget)).items()
         assert sum(len(positions) for _, positions in step) <= self.budget
-        if self.final_length:
-            assert step[0][0] is next(iter(self.final_length)), "the oldest must always advance"
+        oldest = next(iter(self.final_length), None)
+        is_passed_over = oldest is self.oldest and oldest and oldest not in dict(step)
+        self.oldest, self.passed_over = oldest, self.passed_over + 1 if is_passed_over else 0
+        assert self.passed_over <= 3, "the oldest must keep advancing"
         if self.scheduler.states:
             self.run_states(step)
         for sequence, positions in step:
@@ -89,8 +102,8 @@ def test_nothing_leaks_or_is_misread_and_no_one_starves(
     arrivals, blocks, running, budget, caches, states
 ):
     simulation = Simulation(blocks, running, budget, caches, states)
-    for family, length, new_tokens, pause, abort_after in arrivals:
-        simulation.add(family, length, new_tokens, abort_after)
+    for family, length, new_tokens, pause, abort_after, count in arrivals:
+        simulation.add(family, length, new_tokens, abort_after, count)
         for _ in range(pause):
             simulation.step()
     while simulation.final_length:
@@ -99,6 +112,36 @@ def test_nothing_leaks_or_is_misread_and_no_one_starves(
     if states:
         simulation.step()
         assert simulation.scheduler.states.slots.free == states
+
+
+@pytest.mark.parametrize(
+    ("blocks", "states", "large"),
+    [
+        (999, 0, [(3, 20, 60, None, 128)]),  # every seat
+        (999, 9, [(3, 20, 60, None, 128)]),  # every state
+        (20, 0, [(3, 20, 60, None, 128)]),  # every block
+        (999, 0, [(3, 2000, 2, None)]),  # a long prompt
+        (30, 0, [(3, 400, 200, None), (4, 600, 2, None)]),  # a prompt that does not fit yet
+    ],
+)
+def test_a_short_request_passes_a_large_one_which_still_ends(blocks, states, large):
+    simulation = Simulation(blocks, 128, 192, True, states)
+    for request in large:
+        simulation.add(*request)
+    for _ in range(4):
+        simulation.step()
+    others = set(simulation.final_length)
+    while others & simulation.final_length.keys():
+        assert simulation.steps_to_a_token(simulation.add(5, 30, 2, None)) <= 3
+        assert simulation.clock < 3000
+
+
+def test_requests_that_arrive_together_read_their_shared_prefix_once():
+    simulation = Simulation(999, 9, 64, True, 0)
+    sequences = [simulation.add(1, 330, 2, None) for _ in range(3)]
+    while simulation.final_length:
+        simulation.step()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 320, 320]
 
 
 def test_choices_of_one_prompt_wait_for_its_snapshot():

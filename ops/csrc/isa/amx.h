@@ -1,0 +1,5 @@
+// AVX-512 with VNNI, and AMX for integer products of many rows.
+#pragma once
+#include "avx512_vnni.h"
+// The tiles need the names above.
+#include "amx_tiles.h"

@@ -1,0 +1,94 @@
+#include "runtime/program.h"
+
+#include <exception>
+#include <mutex>
+
+#include "threads.h"
+
+namespace {
+
+void bind(Call& call, int64_t tokens, std::span<const Tensor> inputs) {
+  for (size_t i = 0; i < call.bindings.size(); i++) {
+    const auto [input, rows_per_token] = call.bindings[i];
+    Tensor& tensor = call.arguments[i].tensor;
+    require(input < int(inputs.size()), "a replay lacks an input");
+    if (input >= 0) tensor = inputs[input];
+    if (input < 0 && rows_per_token) tensor.shape[0] = rows_per_token * tokens;
+    require(input < 0 || !rows_per_token || call.function->fusion != Fusion::kPerToken ||
+                tensor.shape[0] == rows_per_token * tokens,
+            "a replay's input does not have a row for each token");
+  }
+}
+
+void call_on_token(const Call& call, int64_t token) {
+  Argument arguments[kMostParameters];
+  std::ranges::copy(call.arguments, arguments);
+  for (size_t i = 0; i < call.bindings.size(); i++)
+    if (const int rows = call.bindings[i].rows_per_token) {
+      Tensor& tensor = arguments[i].tensor;
+      tensor.address =
+          static_cast<char*>(tensor.address) + token * rows * tensor.strides[0] * tensor.bits / 8;
+      tensor.shape[0] = rows;
+    }
+  call.function->call(arguments);
+}
+
+// One task takes a token through all of `small`, and then prepares it for `next`, if there is one.
+void run_fused(std::span<const Call> small, const Call* next, int64_t tokens) {
+  std::exception_ptr failure;
+  std::mutex lock;
+  const auto take_token = [&](int64_t token) {
+    try {
+      for (const Call& call : small) call_on_token(call, token);
+    } catch (...) {
+      const std::lock_guard guard(lock);
+      failure = std::current_exception();
+    }
+  };
+  const TaskRef task(take_token);
+  if (next) {
+    const FusedTask scope(task);
+    next->function->call(next->arguments.data());
+  } else {
+    parallel_for(tokens, task);
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+bool takes_tokens(const Call& call) {
+  return call.function->fusion == Fusion::kAfterPerToken && call.bindings[1].rows_per_token == 1 &&
+         call.arguments[1].tensor.rank == 2;
+}
+
+// Runs the first call, with those that can be fused to it. Returns how many that were.
+size_t run_next(std::span<Call> calls, int64_t tokens, std::span<const Tensor> inputs) {
+  size_t small = 0;
+  while (tokens > 1 && small < calls.size() && calls[small].function->fusion == Fusion::kPerToken)
+    small++;
+  const bool has_next = small < calls.size() && (small == 0 || takes_tokens(calls[small]));
+  for (Call& call : calls.first(small + has_next)) bind(call, tokens, inputs);
+  if (small)
+    run_fused(calls.first(small), has_next ? &calls[small] : nullptr, tokens);
+  else
+    calls[0].function->call(calls[0].arguments.data());
+  return small + has_next;
+}
+
+}  // namespace
+
+void Program::add(Call call) {
+  require(call.bindings.size() == call.arguments.size(), "each argument needs a binding");
+  calls_.push_back(std::move(call));
+}
+
+void Program::run(int64_t tokens, std::span<const Tensor> inputs) {
+  with_team([&](int64_t) {
+    for (size_t done = 0; done < calls_.size();) {
+      const double start = timing.now(), parallel_start = timing.parallel_seconds;
+      done += run_next(std::span(calls_).subspan(done), tokens, inputs);
+      if (!timing.is_on) continue;
+      calls_[done - 1].seconds += timing.now() - start;
+      calls_[done - 1].parallel_seconds += timing.parallel_seconds - parallel_start;
+    }
+  });
+}

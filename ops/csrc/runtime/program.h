@@ -1,0 +1,29 @@
+// A recorded list of kernel calls. It knows no model: ops/runtime/recording.py fills it.
+#pragma once
+#include <span>
+
+#include "registry.h"
+
+// What changes in an argument from step to step.
+struct Binding {
+  int input;           // the step's input that takes its place, or -1
+  int rows_per_token;  // if not 0, its first axis is this many times the number of tokens
+};
+
+struct Call {
+  const Function* function;
+  std::vector<Argument> arguments;
+  std::vector<Binding> bindings;
+  double seconds = 0, parallel_seconds = 0;  // while timing is on (threads.h)
+};
+
+class Program {
+ public:
+  void add(Call call);
+  // Runs all the calls in one parallel region. `tokens` is at most as many as were recorded.
+  void run(int64_t tokens, std::span<const Tensor> inputs);
+  std::span<const Call> calls() const { return calls_; }
+
+ private:
+  std::vector<Call> calls_;
+};

@@ -1,0 +1,44 @@
+"""Fairness among requests, each of which may have many sequences: seats, turns and preemption."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Generic, TypeVar
+
+S = TypeVar("S")
+
+
+@dataclass(eq=False)
+class Share(Generic[S]):
+    """One request's sequences. They start in order, and are preempted in reverse."""
+
+    running: list[S] = field(default_factory=list)
+    waiting: deque[S] = field(default_factory=deque)
+    seats: int = 0  # how many may run
+    is_held: bool = False  # it keeps its blocks, but computes nothing
+
+    def __len__(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+
+def divide_seats(shares: Collection[Share[S]], seats: int) -> list[Share[S]]:
+    """Evenly, as far as each has sequences. Returns those that got any: the oldest."""
+    seated = list(islice(shares, seats))
+    for index, share in enumerate(sorted(seated, key=len)):
+        share.seats = min(len(share), seats // (len(seated) - index))
+        seats -= share.seats
+    return seated
+
+
+def first_to_yield(shares: Sequence[Share[S]]) -> Share[S]:
+    """The request with the most sequences running, and of those the newest."""
+    return max(reversed(shares), key=lambda share: len(share.running))
+
+
+def yielding_to(claimant: Share[S], shares: Sequence[Share[S]]) -> Iterator[Share[S]]:
+    """Whom to preempt, one sequence at a time, for a request that has none running. Every request
+    gives up all but its first sequence, and newer ones that too, as they overtook the claimant."""
+    for share in sorted(shares, key=lambda share: -len(share.running)):
+        yield from [share] * (len(share.running) - 1)
+    yield from (share for share in shares[: shares.index(claimant) : -1] if share.running)

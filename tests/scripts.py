@@ -1,0 +1,25 @@
+"""Makes a model say what a test needs."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from corelm.model.run import runner
+
+
+@contextmanager
+def scripted(tokens):
+    """New sequences say `tokens` and then repeat the last, as far as their rules allow."""
+    take_results = runner._take_results
+
+    def overrule(rows, drawn, logits):
+        for place, (job, index, is_target) in enumerate(rows):
+            position = job.chunk.start + len(job.chunk.token_ids) - len(job.draft) + index
+            if not is_target:
+                step = position - vars(job.sampler).setdefault("first_position", position)
+                wanted, mask = tokens[min(step, len(tokens) - 1)], job.allowed[index]
+                if mask is None or mask[wanted // 32] >> wanted % 32 & 1:
+                    drawn[place] = wanted
+        take_results(rows, drawn, logits)
+
+    with patch.object(runner, "_take_results", overrule):
+        yield
