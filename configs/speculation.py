@@ -1,36 +1,66 @@
 """The settings of speculative decoding: --speculative-config, with vLLM's keys."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from corelm.configs.errors import StartError
 
-EXAMPLE = '{"method": "ngram", "num_speculative_tokens": 5}'
-MOST = 32  # the upper limit of each setting
+EXAMPLE = '{"model": "DRAFT_MODEL"}, {"quantization": "int4"} or {"method": "ngram"}'
+MOST = 32  # the upper limit of each number
+NUMBERS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+LOOKUP_NAMES = ("ngram", "[ngram]")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
-    num_speculative_tokens: int
+    # A model drafts if either is set. Without `model`, it is a quantized copy of the served one.
+    model: str | None = None
+    quantization: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: int = 10  # a cap
     # The lengths of the matches that may start a draft.
     prompt_lookup_min: int
     prompt_lookup_max: int
 
+    @property
+    def has_model(self) -> bool:
+        return bool(self.model or self.quantization)
+
     @classmethod
     def of(cls, raw: Mapping[str, Any]) -> "Speculation":
-        given = {key: value for key, value in raw.items() if value is not None}
-        methods = {str(given.pop(key)).lower() for key in ("method", "model") if key in given}
-        if methods not in ({"ngram"}, {"[ngram]"}, {"ngram", "[ngram]"}):
-            raise StartError(f"--speculative-config: only ngram is implemented: write {EXAMPLE}")
+        given = {key.replace("-", "_"): value for key, value in raw.items() if value is not None}
+        method = str(given.pop("method", "")).lower()
+        if str(given.get("model")).lower() in LOOKUP_NAMES:
+            method = method or given["model"].lower()
+            del given["model"]
         for key, value in given.items():
-            if key not in [field.name for field in fields(cls)]:
-                raise StartError(f"--speculative-config: {key} is not implemented: leave it out")
-            if type(value) is not int or not 1 <= value <= MOST:
-                raise StartError(f"--speculative-config: {key} is a whole number from 1 to {MOST}")
-        if "num_speculative_tokens" not in given:
-            raise StartError(f"--speculative-config needs num_speculative_tokens: write {EXAMPLE}")
+            _check(key, value)
+        has_model = bool(given.keys() & {"model", "quantization"})
+        if method not in ("", "draft_model", *LOOKUP_NAMES):
+            raise _error(f"the method {method} is not implemented: write {EXAMPLE}")
+        if has_model == (method in LOOKUP_NAMES):
+            raise _error(f"name one drafter, as in {EXAMPLE}")
+        if "revision" in given and "model" not in given:
+            raise _error("revision is the draft model's, so it needs model")
+        if "quantization" in given:
+            given["quantization"] = given["quantization"].lower()
         longest = given.setdefault("prompt_lookup_max", max(5, given.get("prompt_lookup_min", 1)))
-        if given.setdefault("prompt_lookup_min", min(2, longest)) > longest:
-            raise StartError("--speculative-config: prompt_lookup_min is above prompt_lookup_max")
+        # Beside a model, only a longer match is the better guess.
+        if given.setdefault("prompt_lookup_min", min(4 if has_model else 2, longest)) > longest:
+            raise _error("prompt_lookup_min is above prompt_lookup_max")
         return cls(**given)
+
+
+def _check(key: str, value: Any) -> None:
+    if key in NUMBERS:
+        if type(value) is not int or not 1 <= value <= MOST:
+            raise _error(f"{key} is a whole number from 1 to {MOST}")
+    elif key not in ("model", "quantization", "revision"):
+        raise _error(f"{key} is not implemented: leave it out")
+    elif not (value and isinstance(value, str)):
+        raise _error(f"{key} is a name, not {value!r}")
+
+
+def _error(problem: str) -> StartError:
+    return StartError(f"--speculative-config: {problem}")

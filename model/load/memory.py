@@ -1,6 +1,7 @@
 """Plans memory from a declared model: the KV cache, the recurrent states and the context."""
 
 import math
+import operator
 import os
 from typing import NamedTuple
 
@@ -30,6 +31,12 @@ class Footprint(NamedTuple):
     scratch: int
     block: int  # of the KV cache, over all layers
     state: int  # of one sequence, over all layers
+
+    def plus(self, other: "Footprint") -> "Footprint":
+        return Footprint(*map(operator.add, self, other))
+
+
+NOTHING = Footprint(0, 0, 0, 0)
 
 
 class CachePlan(NamedTuple):
@@ -63,8 +70,12 @@ def scratch_bytes(model: CausalLM, step_tokens: int, dtype: torch.dtype) -> int:
         # A product's input is held twice: as it came, and as the kernel arranges it.
         widths = sum(2 * op.inputs + op.outputs for op in layer.walk() if isinstance(op, Linear))
         most = max(most, 4 * step_tokens * widths, count_parameters(layer) * dtype.itemsize)
-    # A replay keeps its own logits, and the sampler a copy of those that it adjusts.
-    return FIXED_SCRATCH_BYTES + most + 2 * 4 * MOST_REPLAYED_TOKENS * model.lm_head.vocab_size
+    return FIXED_SCRATCH_BYTES + most + logits_bytes(model.lm_head.vocab_size)
+
+
+def logits_bytes(vocab_size: int) -> int:
+    """A replay keeps its own, and the sampler a copy of those that it adjusts."""
+    return 2 * 4 * MOST_REPLAYED_TOKENS * vocab_size
 
 
 def cache_bytes(model: CausalLM, kv_dtype: torch.dtype) -> tuple[int, int]:

@@ -41,6 +41,7 @@ class ModelPlan:
     is_prequantized: bool  # by `corelm quantize`
     kv_dtype: torch.dtype
     cache: memory.CachePlan
+    sizes: memory.Footprint
 
     def declare(self) -> CausalLM:
         """A new model, with shapes and no data."""
@@ -51,7 +52,10 @@ class ModelPlan:
         return model
 
 
-def plan_model(settings: EngineConfig) -> ModelPlan:
+def plan_model(
+    settings: EngineConfig, beside: memory.Footprint = memory.NOTHING, is_draft: bool = False
+) -> ModelPlan:
+    """`beside` is the memory of a draft model."""
     source = settings.model, settings.revision, settings.download_dir
     raw = read_json(find_config(*source))
     family, config = read_model_config(raw, settings.hf_overrides)
@@ -62,7 +66,7 @@ def plan_model(settings: EngineConfig) -> ModelPlan:
     # Only the weights tell their dtype, so until they are here we assume the smaller one.
     is_auto = DTYPES[settings.dtype] == "auto"
     dtype = torch.bfloat16 if is_auto else getattr(torch, DTYPES[settings.dtype])
-    _plan_memory(model, config, settings, dtype)
+    _plan_memory(model, config, settings, dtype, beside)
 
     folder = find_model(*source)
     checksum = raw["quantization_config"]["crc32"] if is_prequantized else None
@@ -70,7 +74,7 @@ def plan_model(settings: EngineConfig) -> ModelPlan:
     dtype = checkpoint.exact_dtype() if is_auto else dtype
     if is_auto and dtype == torch.float32 and not settings.weight_bits:
         logger.info("float32 keeps these weights exact. --dtype bfloat16 is faster and smaller.")
-    cache, sizes = _plan_memory(model, config, settings, dtype)
+    cache, sizes = _plan_memory(model, config, settings, dtype, beside)
     plan = ModelPlan(
         folder=folder,
         checkpoint=checkpoint,
@@ -82,8 +86,10 @@ def plan_model(settings: EngineConfig) -> ModelPlan:
         is_prequantized=is_prequantized,
         kv_dtype=_kv_dtype(settings, dtype),
         cache=cache,
+        sizes=sizes,
     )
-    _log(plan, settings, sizes)
+    if not is_draft:
+        _log(plan, settings, sizes)
     return plan
 
 
@@ -104,7 +110,11 @@ def _kv_dtype(settings: EngineConfig, dtype: torch.dtype) -> torch.dtype:
 
 
 def _plan_memory(
-    model: CausalLM, config: ModelConfig, settings: EngineConfig, dtype: torch.dtype
+    model: CausalLM,
+    config: ModelConfig,
+    settings: EngineConfig,
+    dtype: torch.dtype,
+    beside: memory.Footprint,
 ) -> tuple[memory.CachePlan, memory.Footprint]:
     machine = Machine()
     step_tokens = settings.step_tokens(settings.threads or machine.threads())
@@ -112,12 +122,7 @@ def _plan_memory(
         memory.weight_bytes(model, config.tied_head, dtype, settings.weight_bits),
         memory.scratch_bytes(model, step_tokens, dtype),
         *memory.cache_bytes(model, _kv_dtype(settings, dtype)),
-    )
-    if sizes.state and settings.speculative_config:
-        raise StartError(
-            "--speculative-config is not implemented for models with recurrent layers, such as "
-            f"{config.source.model_type}, whose state cannot take back a wrong guess: leave it out"
-        )
+    ).plus(beside)
     cache = memory.plan_cache(settings, config.rope.max_positions, sizes, machine.free_memory())
     return cache, sizes
 

@@ -19,6 +19,11 @@ class Slots(NamedTuple):
     target: int = 0
     snapshots: Mapping[int, int] = {}  # by the number of tokens that the state has seen
 
+    def up_to(self, length: int) -> "Slots":
+        return self._replace(
+            snapshots={n: slot for n, slot in self.snapshots.items() if n <= length}
+        )
+
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence."""

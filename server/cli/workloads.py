@@ -18,6 +18,7 @@ from corelm.server.engine.request import EngineRequest
 
 SHORT_PROMPT, PREFILL_PROMPT, CLIENT_PROMPT = 32, 1024, 64
 REPLY = 64
+OPENINGS = ("The history of the printing press begins", "def parse_arguments(argv):\n")
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 ENDLESS_JSON = StructuredOutputsParams(
     json={"type": "array", "items": {"type": "string"}, "minItems": 1000}
@@ -58,6 +59,7 @@ class Bench:
             f"{clients} clients, {CLIENT_PROMPT} tokens in and {REPLY} out": batch_speed,
         }
         rows = [(name, f"{speed:7.1f} tokens/s") for name, speed in speeds.items()]
+        rows += self._speculation() if self.engine.speculator else []
         return [*rows, ("Longest wait of a stream during the long prefill", f"{wait:7.2f} s")]
 
     def sweep(self, counts: list[int], clients: int) -> Iterator[str]:
@@ -79,6 +81,20 @@ class Bench:
             speeds.append(prefill / self._seconds([self._request(prefill, 1)])[0])
             speeds += [self._batch_speed(clients, **rule) for rule in ({}, SAMPLED)]
             yield f"| {threads} | {' | '.join(f'{speed:.1f}' for speed in speeds)} |"
+
+    def _speculation(self) -> list[tuple[str, str]]:
+        """On real text, as no drafter can guess random tokens."""
+        engine, speculator, rows = self.engine, self.engine.speculator, []
+        prompts = [*map(engine.validator.tokenizer.encode, OPENINGS)]
+        params = SamplingParams(
+            max_tokens=REPLY, ignore_eos=True, seed=0, temperature=0.7, top_p=0.9
+        )
+        for name, engine.speculator in (("without", None), ("with", speculator)):
+            requests = [engine.validator.request([prompt], params) for prompt in prompts]
+            seconds = sum(self._seconds([request])[1] for request in requests)
+            speed = len(requests) * (REPLY - 1) / seconds
+            rows.append((f"Decode of sampled text, {name} speculation", f"{speed:7.1f} tokens/s"))
+        return rows
 
     def _batch_speed(self, clients: int, **settings: Any) -> float:
         requests = [self._request(CLIENT_PROMPT, REPLY, **settings) for _ in range(clients)]

@@ -6,22 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import Machine
-from corelm.configs.speculation import Speculation
 from corelm.configs.threads import plan_threads
-from corelm.model.load.memory import count_parameters
+from corelm.model.load.memory import NOTHING, count_parameters
 from corelm.model.load.plan import plan_model
 from corelm.model.run.runner import Runner
 from corelm.model.start import start_model
 from corelm.ops.runtime.kernels import load_kernels
 from corelm.ops.runtime.threads import Team
 from corelm.server.engine.constraints import pause_for_grammars
-from corelm.server.engine.drafter import Drafter
 from corelm.server.engine.metrics import Metrics
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.blocks import BlockPool
 from corelm.server.engine.schedule.scheduler import Scheduler
 from corelm.server.engine.schedule.token_budget import TokenBudgetTuner
 from corelm.server.engine.sequence import SequenceState
+from corelm.server.engine.speculation.speculator import Speculator
 from corelm.server.engine.validation import RequestValidator
 
 
@@ -30,11 +29,14 @@ class Engine:
 
     def __init__(self, settings: EngineConfig) -> None:
         threads = plan_threads(settings.threads, Machine())
-        plan = plan_model(settings)
+        self.speculator = Speculator(settings) if settings.speculative_config else None
+        plan = plan_model(settings, self.speculator.memory if self.speculator else NOTHING)
         self.team = Team(load_kernels(plan.ops.isa, False), threads)  # before any weight is packed
         config = plan.config
         self.spare_bytes = plan.cache.spare_bytes
         self.validator = RequestValidator(plan.folder, settings, config, plan.cache.max_len)
+        if self.speculator:
+            self.speculator.check(self.validator.tokenizer)
         self.runner = Runner(start_model(plan))
         step_tokens = settings.step_tokens(threads.count)
         self.scheduler = Scheduler[SequenceState](
@@ -49,8 +51,8 @@ class Engine:
         self.budget_tuner = TokenBudgetTuner(step_tokens, depth_scale)
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
-        speculation = settings.speculative_config
-        self._speculation = Speculation.of(speculation) if speculation else None
+        if self.speculator:
+            self.speculator.start(plan, self.runner.model, self.scheduler.states)
         # They start only as they are needed, and llguidance releases the GIL.
         self._grammar_threads = ThreadPoolExecutor(threads.count, "grammar")
         self._seeds = random.Random(settings.seed)
@@ -68,8 +70,6 @@ class Engine:
             sequence = sequences[choice] = SequenceState(
                 request, choice, seed, self.validator, self._grammar_threads
             )
-            if self._speculation:
-                sequence.drafter = Drafter(self._speculation)
             self.scheduler.add(sequence)
 
     def abort(self, request: EngineRequest) -> None:
@@ -88,6 +88,8 @@ class Engine:
         self.scheduler.clear()
 
     def step(self) -> list[Event]:
+        if self.speculator:
+            self.speculator.draft(self.scheduler.running, self.budget_tuner.work_per_second)
         if any(sequence.constraints for sequence in self.scheduler.running):
             pause_for_grammars(self.scheduler.running)
         started = time.monotonic()
@@ -101,7 +103,7 @@ class Engine:
         events, ended = [], time.monotonic()
         for sequence, job in jobs.items():
             sequence.timeline.started = sequence.timeline.started or started
-            if event := sequence.advance(job, len(jobs)):
+            if event := sequence.advance(job):
                 events.append(event)
                 self.metrics.count_event(event, sequence.timeline, ended)
                 if job.draft:
@@ -110,6 +112,10 @@ class Engine:
                     self.metrics.count_draft(len(job.draft), accepted)
                 if event.finish_reason:
                     self._finish(event.request, event.choice)
+                elif not self.speculator:
+                    sequence.plan([])
+        if self.speculator:
+            self.speculator.record(jobs, ended - started)
         self.budget_tuner.record(budget, ended - started)
         return events
 

@@ -1,6 +1,7 @@
 """Prometheus metrics under vLLM's names and labels, so that its dashboards work."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -72,19 +73,25 @@ class Metrics:
         finishes = make(Counter, "request_success", "Sequences ended.", with_reason)
         for reason in ("stop", "length", "abort", "error"):
             self._series[reason] = finishes.labels(**labels, finished_reason=reason)
+        about, by_place = (
+            "Draft tokens accepted, by their place in the draft.",
+            labels | {"position": ""},
+        )
+        accepted = make(Counter, "spec_decode_num_accepted_tokens_per_pos", about, by_place)
+        self._accepted_at = cache(lambda place: accepted.labels(**labels, position=place))
         for name, about, read in (
             ("num_requests_running", "Sequences running.", lambda: len(scheduler.running)),
             ("num_requests_waiting", "Sequences waiting.", lambda: len(scheduler.waiting)),
             ("kv_cache_usage_perc", "Blocks in use, 0 to 1.", lambda: 1 - pool.free / pool.size),
         ):
             series(Gauge, name, about).set_function(read)
-        cache = {
+        info = {
             "engine": "0",
             "block_size": BLOCK_SIZE,
             "num_gpu_blocks": pool.size,
             "enable_prefix_caching": scheduler.caches_prefixes,
         }
-        make(Gauge, "cache_config_info", "The KV cache's settings.", cache).labels(**cache).set(1)
+        make(Gauge, "cache_config_info", "The KV cache's settings.", info).labels(**info).set(1)
 
     def count_finish(self, reason: str) -> None:
         self._series[reason].inc()
@@ -93,6 +100,8 @@ class Metrics:
         self._series["spec_decode_num_drafts"].inc()
         self._series["spec_decode_num_draft_tokens"].inc(tokens)
         self._series["spec_decode_num_accepted_tokens"].inc(accepted)
+        for place in range(tokens):
+            self._accepted_at(place).inc(place < accepted)
 
     def count_event(self, event: Event, times: Timeline, now: float) -> None:
         series = self._series

@@ -8,7 +8,6 @@ from corelm.model.run.runner import Job
 from corelm.model.sampling.bitmask import Bitmask
 from corelm.model.sampling.sampler import Sampler
 from corelm.server.engine.constraints import Constraints
-from corelm.server.engine.drafter import Drafter
 from corelm.server.engine.metrics import Timeline
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.scheduler import Schedulable
@@ -43,7 +42,7 @@ class SequenceState(Schedulable):
         self.sampler = Sampler(params, prompt, seed, choice % params.n)
         self.constraints = Constraints(request.rules, grammar_threads) if request.rules else None
         self.detokenizer = Detokenizer(validator.tokenizer.backend, prompt, params)
-        self.drafter: Drafter | None = None  # for speculative decoding
+        self.unplanned: list[int] = []  # new tokens, until `plan` is called
         self.timeline = Timeline(request.arrival)
         self.prompt_scores = request.prompt_scores[choice // params.n]
         self.error: RequestError | None = None
@@ -61,7 +60,8 @@ class SequenceState(Schedulable):
         allowed = self._allowed(draft) if positions.stop >= len(self.tokens) else []
         draft = draft[: max(0, len(allowed) - 1)]
         tokens = self.tokens[positions.start : positions.stop] + draft
-        chunk = Chunk(tokens, positions.start, self.blocks, len(targets) + len(allowed), self.slots)
+        slots = self.slots.up_to(positions.start + len(tokens)) if self.draft else self.slots
+        chunk = Chunk(tokens, positions.start, self.blocks, len(targets) + len(allowed), slots)
         return Job(chunk, self.sampler, targets, draft, allowed)
 
     def _allowed(self, draft: list[int]) -> list[Bitmask | None]:
@@ -74,7 +74,7 @@ class SequenceState(Schedulable):
             self.error = error
             return []
 
-    def advance(self, job: Job, running: int) -> Event | None:
+    def advance(self, job: Job) -> Event | None:
         """Takes in the results of `job`. There is no event until the prefill is complete."""
         event = Event(self.request, self.choice, cached_tokens=self.cached_tokens or 0)
         # Logits that fail after an accepted draft token fail again in the next step, if any.
@@ -96,12 +96,15 @@ class SequenceState(Schedulable):
         if event.finish_reason:
             event.text += self.detokenizer.flush()
             return event
-        if self.drafter:
-            room = self.final_length - len(self.tokens) - 1
-            self.draft = self.drafter.draft(self.tokens, running)[:room]
-        if self.constraints:
-            self.constraints.accept([*event.token_ids], self.draft)
+        self.unplanned += event.token_ids
+        self.draft = []
         return event
+
+    def plan(self, draft: list[int]) -> None:
+        """Call after new tokens, and before the next job. Its grammar then starts on the masks."""
+        if self.constraints:
+            self.constraints.accept(self.unplanned, draft)
+        self.draft, self.unplanned = draft, []
 
     def _append(self, token_id: int, event: Event) -> None:
         params = self.request.params

@@ -113,6 +113,8 @@ class Scheduler(Generic[S]):
     def keep(self, sequence: S, count: int) -> None:
         """Counts the last draft's accepted tokens as computed. They are known tokens by now."""
         sequence.computed += count
+        if self.states:
+            self.states.wind_back(sequence, sequence.computed)
         self._publish(sequence, sequence.computed - count)
 
     def _seat(self) -> None:
@@ -188,8 +190,14 @@ class Scheduler(Generic[S]):
         """A draft takes no block of its own, so it never preempts anyone."""
         end = positions.stop
         draft_end = min(end + len(sequence.draft), len(sequence.blocks) * BLOCK_SIZE)
+        if self.states:
+            draft_end = min(draft_end, end + self.states.room_for_draft(sequence.slots, end))
         while end < draft_end and not budget.spent:
             end += budget.take(end, 1)
+        if self.states:
+            sequence.slots = self.states.try_draft(
+                sequence, sequence.slots, range(positions.stop, end)
+            )
         return range(positions.start, end)
 
     def _blocks_needed(self, sequence: S) -> int:

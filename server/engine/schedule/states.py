@@ -1,6 +1,7 @@
 """Slots for recurrent states: one for each running sequence, and snapshots in the rest.
 
-A state cannot be rewound, so a cached prefix can be reused only up to its last snapshot.
+A state cannot be rewound, so a cached prefix can be reused only up to its last snapshot, and a
+draft is checked with a copy of the state from before each guess.
 A snapshot is known by the serial number of its prefix (blocks.py).
 """
 
@@ -52,12 +53,14 @@ class StatePool:
         # Snapshots in use by the present step. They are neither offered nor evicted until it ends.
         self._read: list[int] = []
         self._written: dict[int, int] = {}
+        self._trials: dict[Hashable, dict[int, int]] = {}  # those copies' slots, by their lengths
 
     def end_step(self) -> None:
         for prefix, slot in self._written.items():
             self.slots.publish(slot, prefix, ())
         self.slots.release([*self._read, *self._written.values()])
-        self._read, self._written = [], {}
+        self.slots.release([slot for trial in self._trials.values() for slot in trial.values()])
+        self._read, self._written, self._trials = [], {}, {}
 
     def reusable(self, prefixes: Sequence[int]) -> int | None:
         """How many of a new sequence's cached blocks it can skip. None if it has to wait."""
@@ -93,6 +96,24 @@ class StatePool:
         if source is not None:
             self._read.append(source)
         return Slots(holder.slot if source is None else source, holder.slot, snapshots)
+
+    def slot_of(self, sequence: Hashable) -> int:
+        return self._holders[sequence].slot
+
+    def room_for_draft(self, slots: Slots, length: int) -> int:
+        """A token gives only one copy. Half of the free slots stay with their snapshots."""
+        return 0 if length in slots.snapshots else (self.slots.free + 1) // 2
+
+    def try_draft(self, sequence: Hashable, slots: Slots, lengths: range) -> Slots:
+        copies = dict(zip(lengths, self.slots.allocate(len(lengths)), strict=True))
+        self._trials[sequence] = copies
+        return slots._replace(snapshots={**slots.snapshots, **copies})
+
+    def wind_back(self, sequence: Hashable, length: int) -> None:
+        """To the last token that was right. If all were, the state is there already."""
+        holder, copies = self._holders[sequence], self._trials[sequence]
+        if length in copies:
+            holder.slot, copies[length] = copies[length], holder.slot
 
     def release(self, sequence: Hashable) -> None:
         holder = self._holders.pop(sequence)

@@ -148,8 +148,6 @@ def test_check_passes_heads_of_the_real_size(tmp_path):
 
 def test_what_the_family_lacks_is_refused(tmp_path):
     write_tiny(tmp_path, FAMILY)
-    with pytest.raises(StartError, match=r"--speculative-config .* recurrent layers"):
-        eager(tmp_path, speculative_config={"method": "ngram", "num_speculative_tokens": 5})
     with pytest.raises(StartError, match="no multiple of linear_num_key_heads"):
         eager(tmp_path, hf_overrides={"linear_num_value_heads": 3})
     moe = {"model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"]}

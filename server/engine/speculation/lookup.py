@@ -1,0 +1,56 @@
+"""Prompt lookup: guesses that a text goes on as it did the last time that it ended this way."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from corelm.configs.speculation import Speculation
+from corelm.server.engine.sequence import SequenceState
+from corelm.server.engine.speculation.drafter import Costs, Drafts, moving_average
+
+LEAST_RATE_BESIDE_A_MODEL = 0.75  # a draft model is right about this often
+
+
+@dataclass
+class History:
+    text: str = ""  # a character for each token, so that str.rfind does the search
+    guess: list[int] = field(default_factory=list)
+    hit_rate: float = 0.5
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        new = tokens[len(self.text) :]
+        self.text += "".join(chr(token % sys.maxunicode) for token in new)
+        for guessed, actual in zip(self.guess, new, strict=False):
+            self.hit_rate = moving_average(self.hit_rate, guessed == actual, 0.75)
+            if guessed != actual:
+                break
+
+
+class PromptLookup:
+    """It always guesses, which is free, but drafts only while its hit rate is worth the cost."""
+
+    def __init__(self, settings: Speculation) -> None:
+        self.settings = settings
+        self._least_rate = LEAST_RATE_BESIDE_A_MODEL if settings.has_model else 0
+        self._histories: WeakKeyDictionary[SequenceState, History] = WeakKeyDictionary()
+
+    def draft(self, rooms: Mapping[SequenceState, int], costs: Costs) -> Drafts:
+        drafts = {}
+        for sequence, room in rooms.items():
+            history = self._histories.setdefault(sequence, History())
+            history.extend(sequence.tokens)
+            history.guess, rate = self._look_up(history.text, sequence.tokens), history.hit_rate
+            length = sum(costs.gain(rate ** (i + 1)) > 0 for i in range(room))
+            if rate >= self._least_rate and (draft := history.guess[:length]):
+                drafts[sequence] = draft
+        return drafts
+
+    def _look_up(self, text: str, tokens: Sequence[int]) -> list[int]:
+        settings = self.settings
+        for length in range(settings.prompt_lookup_max, settings.prompt_lookup_min - 1, -1):
+            if (start := text.rfind(text[-length:], 0, -1)) >= 0:
+                count = settings.num_speculative_tokens
+                # A match near the end means that the text repeats, so the guess repeats too.
+                return ([*tokens[start + length : start + length + count]] * count)[:count]
+        return []

@@ -1,0 +1,83 @@
+"""Loads the drafters, and asks them in turn before each step."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from corelm.configs.engine import BLOCK_SIZE, EngineConfig
+from corelm.configs.speculation import Speculation
+from corelm.model.layers import CausalLM
+from corelm.model.load.memory import NOTHING
+from corelm.model.load.plan import ModelPlan
+from corelm.model.run.runner import Job, Runner
+from corelm.model.start import start_model
+from corelm.server.engine.schedule.states import StatePool
+from corelm.server.engine.sequence import SequenceState
+from corelm.server.engine.speculation import draft_plan
+from corelm.server.engine.speculation.draft_cache import DraftCache, OwnCache, SharedCache
+from corelm.server.engine.speculation.draft_model import ModelDrafter
+from corelm.server.engine.speculation.drafter import Costs, Drafter
+from corelm.server.engine.speculation.lookup import PromptLookup
+from corelm.server.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Speculator:
+    """It is made before the served model is planned, which must leave room for its `memory`."""
+
+    def __init__(self, settings: EngineConfig) -> None:
+        self.settings = speculation = Speculation.of(settings.speculative_config or {})
+        self.drafters: list[Drafter] = [PromptLookup(speculation)]
+        self.costs, self._drafting_seconds = Costs(), 0.0
+        self._plan = draft_plan.plan_draft(settings, speculation) if speculation.has_model else None
+        self.memory = draft_plan.added_memory(self._plan, speculation) if self._plan else NOTHING
+
+    def check(self, tokenizer: Tokenizer) -> None:
+        if self._plan and self.settings.model:
+            draft_plan.check_tokenizer(self.settings.model, self._plan, tokenizer)
+
+    def start(self, served: ModelPlan, model: CausalLM, states: StatePool | None) -> None:
+        if not (plan := self._plan):
+            return
+        logger.info("Loading the draft model, %d MiB.", self.memory.weights >> 20)
+        slots = draft_plan.DRAFT_SLOTS if plan.sizes.state else 0
+        own = start_model(replace(plan, cache=served.cache._replace(slots=slots)))
+        cache: DraftCache = OwnCache(slots)
+        if not self.settings.model:
+            cache = SharedCache(states)
+            for ours, theirs in zip(own.walk(), model.walk(), strict=True):
+                if ours.cache_spec:
+                    ours.cache = theirs.cache
+        runner = Runner(own)
+        if runner.replayer:
+            runner.replayer.record(0)  # else the first guess would seem slow
+        self.drafters.append(ModelDrafter(runner, cache, served.config.vocab_size))
+
+    def draft(self, running: list[SequenceState], prefill_speed: float) -> None:
+        """Gives a draft, maybe an empty one, to each sequence that has got new tokens."""
+        started, due = time.perf_counter(), [s for s in running if s.unplanned]
+        self.costs.prepare(max(1, len(running)), prefill_speed)
+        # During a prefill, the step's tokens are better spent on that.
+        is_decoding = all(sequence.uncomputed == 1 for sequence in running)
+        rooms = {s: room for s in due if is_decoding and (room := self._room(s)) > 0}
+        drafts: dict[SequenceState, list[int]] = {}
+        for drafter in self.drafters:
+            if open_rooms := {s: room for s, room in rooms.items() if s not in drafts}:
+                drafts |= drafter.draft(open_rooms, self.costs)
+        for sequence in due:
+            sequence.plan(drafts.get(sequence, []))
+        self._drafting_seconds = time.perf_counter() - started
+
+    def record(self, jobs: Mapping[SequenceState, Job], seconds: float) -> None:
+        rows = [len(job.chunk.token_ids) for job in jobs.values()]
+        if sum(rows) == sum(len(job.allowed) for job in jobs.values()):
+            tokens = sum(len(job.token_ids) for job in jobs.values())
+            means = sum(rows) / len(jobs), max(1, tokens / len(jobs))
+            self.costs.record(seconds, self._drafting_seconds, *means)
+
+    def _room(self, sequence: SequenceState) -> int:
+        """A draft stays within the reply's length, and within the blocks that the sequence has."""
+        end = min(sequence.final_length - 1, len(sequence.blocks) * BLOCK_SIZE)
+        return min(self.settings.num_speculative_tokens, end - len(sequence.tokens))
