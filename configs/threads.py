@@ -15,20 +15,22 @@ OPENMP_BINDINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
 
 
 class ThreadPlan(NamedTuple):
-    count: int
+    size: int
     places: list[Cpus]  # where each thread is pinned; empty if none is
     nodes: int = 1  # the NUMA nodes of those places
 
 
-def plan_threads(asked: int | None, machine: Machine) -> ThreadPlan:
+def plan_threads(asked: int | None, machine: Machine, may_pin: bool) -> ThreadPlan:
     """Unasked, threads are pinned only if there is one for every core that we may use. With fewer,
     as under a CPU quota, the cores are probably shared, and the system knows which are free."""
-    listed, cores = listed_cpus(), machine.cores()
+    listed = listed_cpus()
     count = asked or len(listed) or machine.threads()
     if _bind_setting() == "nobind" or any(map(os.environ.get, OPENMP_BINDINGS)):
         return ThreadPlan(count, [])
-    places = [frozenset([cpu]) for cpu in listed] or cores
-    if not (count == len(places) > 1):
+    if listed and count != len(listed):
+        return ThreadPlan(count, [frozenset(listed)] * count)
+    places = [frozenset([cpu]) for cpu in listed] or machine.cores()
+    if not (listed or (may_pin and count == len(places) > 1)):
         return ThreadPlan(count, [])
     # The first thread is the caller's, and threads that it starts inherit its CPUs. So it gets its
     # whole node, where the others leave it a core.

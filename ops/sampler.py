@@ -1,7 +1,7 @@
 """From logits to tokens. Each row is drawn by itself, so no batch can change a draw."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -92,7 +92,7 @@ def _draw(logits: Tensor, ids: Tensor, draw: Draw) -> int:
 
 def mix(value: int | NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's output function, with its published constants."""
-    state = np.array([value % 2**64], np.uint64) if isinstance(value, int) else value
+    state: Any = np.array([value % 2**64], np.uint64) if isinstance(value, int) else value
     state = (state + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ state >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ state >> 27) * np.uint64(0x94D049BB133111EB)

@@ -92,7 +92,8 @@ def check_replay(model: CausalLM, max_len: int) -> bool:
         except NotReplayableError as error:
             logger.info("Steps cannot be replayed: %s.", error)
             return False
-        pairs = zip(actual, head.sample(hidden, top_k, *inputs), strict=True)
-        if not all(np.array_equal(ours[: len(plain)], plain) for ours, plain in pairs):
+        tokens, logits = head.sample(hidden, top_k, *inputs)
+        has_same_logits = np.array_equal(actual.logits[: chunk.wanted], logits)
+        if not has_same_logits or actual.tokens[: chunk.wanted].tolist() != tokens.tolist():
             return False
     return True

@@ -81,7 +81,9 @@ def _round_columns(
     columns: Tensor, feedback: Feedback, codebook: Codebook
 ) -> tuple[Tensor, Tensor]:
     """From a transposed weight, [inputs, outputs], to codes and scales [chunks, outputs]."""
-    targets, codes, scales = columns.clone(), [], []
+    targets = columns.clone()
+    codes: list[Tensor] = []
+    scales: list[Tensor] = []
     for start in reversed(range(0, len(columns), CHUNK)):
         chunk = slice(start, start + CHUNK)
         trials = ChunkTrials(columns[chunk], targets[chunk], codebook)

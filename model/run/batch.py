@@ -70,5 +70,5 @@ def flat_arrays(chunks: Sequence[Chunk]) -> list[memoryview]:
 
 def as_array(kind: Literal["i", "d"], values: Sequence[Any], columns: int = 0) -> memoryview:
     """A vector or a matrix. With cold caches, a tensor takes several times as long to make."""
-    vector = memoryview(array(kind, values))
-    return vector.cast("B").cast(kind, (len(values) // columns, columns)) if columns else vector
+    view: Any = memoryview(array(kind, values))
+    return view.cast("B").cast(kind, (len(values) // columns, columns)) if columns else view

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corelm.configs.sampling import SamplingParams
-from corelm.ops.sampler import Draw, mix
+from corelm.ops.sampler import mix
 
 MOST_CANDIDATES = 128  # past this, the full head is as quick as a search
 Table = NDArray[np.float32]
@@ -63,7 +63,7 @@ class Sampler:
             if params.greedy
             else (params.temperature, top_k, params.top_p, params.min_p)
         )
-        self._settings = Draw(*rules, *stream)[:-2]
+        self._settings = *rules, *stream  # the first fields of a Draw
         self._top_k = rules[1]
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty - 1
         self._penalizes = any(penalties)

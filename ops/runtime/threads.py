@@ -17,10 +17,10 @@ class Team:
     """Each thread that calls kernels has an OpenMP team of its own."""
 
     def __init__(self, kernels: Any, plan: ThreadPlan) -> None:
-        self.kernels, self.most = kernels, plan.count
+        self.kernels, self.most = kernels, plan.size
         self.cpus, self._places = usable_cpus(), plan.places
         self._is_pinned = False
-        self.resize(plan.count)
+        self.resize(plan.size)
         memory.numa_nodes = plan.nodes if self._is_pinned else 1
 
     def resize(self, count: int) -> None:

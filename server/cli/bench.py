@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
     from corelm.server.cli.workloads import Bench
     from corelm.server.engine.engine import Engine
 
-    bench = Bench(Engine(engine_config(flags)))
+    bench = Bench(Engine(engine_config(flags), may_pin=True))
     if flags.sweep_threads is not None:
         for line in bench.sweep(flags.sweep_threads, flags.clients):
             print(line, flush=True)

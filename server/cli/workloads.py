@@ -102,9 +102,8 @@ class Bench:
 
     def _request(self, length: int, new_tokens: int | None, **settings: Any) -> EngineRequest:
         prompt = self.rng.choices(range(self.engine.validator.vocab_size), k=length)
-        params = SamplingParams(
-            max_tokens=new_tokens, ignore_eos=True, **{"temperature": 0} | settings
-        )
+        settings.setdefault("temperature", 0)
+        params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **settings)
         return self.engine.validator.request([prompt], params)
 
     def _step(self) -> list[EngineRequest]:

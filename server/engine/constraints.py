@@ -1,9 +1,10 @@
 """Restricts the next token, for requests with a grammar, allowed ids, bad words or min_tokens."""
 
 from collections.abc import Collection, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from llguidance import LLMatcher
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
 from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
+from corelm.server.engine.lane import Lane
 from corelm.server.text.grammar import CompiledGrammar, Grammar, GrammarCompiler, next_mask
 from corelm.server.text.tokenizer import Tokenizer
 
@@ -51,7 +53,7 @@ def compile_rules(
 class Constraints:
     """Follows one sequence through its request's rules, and combines them into one mask."""
 
-    def __init__(self, rules: TokenRules, threads: Executor) -> None:
+    def __init__(self, rules: TokenRules, threads: Lane) -> None:
         self._rules, self._threads = rules, threads
         self._output: list[int] = []
         self._matcher: LLMatcher | None = None
@@ -60,7 +62,13 @@ class Constraints:
     def accept(self, token_ids: list[int], draft: list[int]) -> None:
         self._output += token_ids
         if grammar := self._rules.grammar:
-            self.pending = self._threads.submit(self._advance, grammar.matcher, token_ids, draft)
+            self.pending = self._threads.submit(
+                partial(self._advance, grammar.matcher, token_ids, draft)
+            )
+
+    def cancel(self) -> None:
+        if self.pending:
+            self.pending.cancel()
 
     def allowed(self, draft: list[int]) -> list[Bitmask | None]:
         """The next token's mask, then one after each draft token, until one would be empty.

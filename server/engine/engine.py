@@ -14,6 +14,7 @@ from corelm.model.start import start_model
 from corelm.ops.runtime.kernels import load_kernels
 from corelm.ops.runtime.threads import Team
 from corelm.server.engine.constraints import pause_for_grammars
+from corelm.server.engine.lane import Lane
 from corelm.server.engine.metrics import Metrics
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.blocks import BlockPool
@@ -27,8 +28,8 @@ from corelm.server.engine.validation import RequestValidator
 class Engine:
     """One thread at a time may use it. Its `validator` and `metrics` are for any thread."""
 
-    def __init__(self, settings: EngineConfig) -> None:
-        threads = plan_threads(settings.threads, Machine())
+    def __init__(self, settings: EngineConfig, may_pin: bool = False) -> None:
+        threads = plan_threads(settings.threads, Machine(), may_pin)
         self.speculator = Speculator(settings) if settings.speculative_config else None
         plan = plan_model(settings, self.speculator.memory if self.speculator else NOTHING)
         self.team = Team(load_kernels(plan.ops.isa, False), threads)  # before any weight is packed
@@ -38,10 +39,10 @@ class Engine:
         if self.speculator:
             self.speculator.check(self.validator.tokenizer)
         self.runner = Runner(start_model(plan))
-        step_tokens = settings.step_tokens(threads.count)
+        step_tokens = settings.step_tokens(threads.size)
         self.scheduler = Scheduler[SequenceState](
             BlockPool(plan.cache.blocks),
-            min(settings.max_num_seqs, step_tokens),
+            min(settings.max_num_seqs, step_tokens - min(64, step_tokens // 3)),  # room for prefill
             settings.enable_prefix_caching,
             plan.cache.slots,
         )
@@ -54,7 +55,7 @@ class Engine:
         if self.speculator:
             self.speculator.start(plan, self.runner.model, self.scheduler.states)
         # They start only as they are needed, and llguidance releases the GIL.
-        self._grammar_threads = ThreadPoolExecutor(threads.count, "grammar")
+        self._grammar_threads = ThreadPoolExecutor(threads.size, "grammar")
         self._seeds = random.Random(settings.seed)
         self._unfinished: dict[EngineRequest, dict[int, SequenceState]] = {}
 
@@ -63,12 +64,12 @@ class Engine:
         return not self._unfinished
 
     def add(self, request: EngineRequest) -> None:
-        given = request.params.seed
+        given, lane = request.params.seed, Lane(self._grammar_threads, max(1, self.team.most - 1))
         sequences = self._unfinished[request] = {}
         for choice in range(request.choices):
             seed = self._seeds.getrandbits(64) if given is None else given
             sequence = sequences[choice] = SequenceState(
-                request, choice, seed, self.validator, self._grammar_threads
+                request, choice, seed, self.validator, lane
             )
             self.scheduler.add(sequence)
 
@@ -76,11 +77,11 @@ class Engine:
         for sequence in self._unfinished.pop(request, {}).values():
             self.scheduler.remove(sequence)
             self.metrics.count_finish("abort")
+            if sequence.constraints:
+                sequence.constraints.cancel()
 
     def hold(self, request: EngineRequest, is_held: bool) -> None:
-        """While it is held, it computes nothing."""
-        if share := self.scheduler.shares.get(request):
-            share.is_held = is_held
+        self.scheduler.hold(request, is_held)
 
     def reset(self) -> None:
         """Drops all requests and the prefix cache, which an interrupted step may have corrupted."""

@@ -1,13 +1,12 @@
 """One choice of a request: its tokens, its stop rules, and the events that it gives."""
 
-from concurrent.futures import Executor
-
 from corelm.configs.errors import RequestError
 from corelm.model.run.batch import Chunk
 from corelm.model.run.runner import Job
 from corelm.model.sampling.bitmask import Bitmask
 from corelm.model.sampling.sampler import Sampler
 from corelm.server.engine.constraints import Constraints
+from corelm.server.engine.lane import Lane
 from corelm.server.engine.metrics import Timeline
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.scheduler import Schedulable
@@ -24,7 +23,7 @@ class SequenceState(Schedulable):
         choice: int,
         seed: int,
         validator: RequestValidator,
-        grammar_threads: Executor,
+        grammar_threads: Lane,
     ) -> None:
         params, max_len, eos_token_ids = request.params, validator.max_len, validator.eos_token_ids
         prompt = request.prompts[choice // params.n]

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from threading import Semaphore
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
+from corelm.configs.machine import Machine
 from corelm.configs.model import ModelConfig, eos_token_ids
 from corelm.configs.sampling import SamplingParams
 from corelm.server.engine.constraints import compile_rules
@@ -27,8 +29,9 @@ class RequestValidator:
         ends = config.eos_token_ids + generation.eos_token_ids
         ends += eos_token_ids(self.tokenizer.pretrained.eos_token_id, "tokenizer_config.json")
         self.eos_token_ids = frozenset(end for end in ends if 0 <= end < self.vocab_size)
+        turns = Semaphore(settings.threads or Machine().threads())
         self._grammars = GrammarCompiler(
-            self.tokenizer.backend, self.vocab_size, self.eos_token_ids
+            self.tokenizer.backend, self.vocab_size, self.eos_token_ids, turns
         )
 
     def request(

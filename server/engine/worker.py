@@ -84,7 +84,7 @@ class EngineWorker:
 
     def _run(self, loaded: Future[Engine]) -> None:
         try:
-            engine = Engine(self.settings)
+            engine = Engine(self.settings, may_pin=not self.settings.threads)  # as the tuner unpins
         except BaseException as error:
             loaded.set_exception(error)
             return

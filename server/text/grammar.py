@@ -97,6 +97,7 @@ class GrammarCompiler:
     tokenizer: Tokenizer
     vocab_size: int
     eos_token_ids: Collection[int]
+    turns: threading.Semaphore  # bounds the threads that compile at once
     _index: LLTokenizer | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -112,8 +113,9 @@ class GrammarCompiler:
                 f"grammars cannot use this tokenizer: {first_line(error)}"
             ) from error
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._index, text, log_level=0, limits=limits)
-        return CompiledGrammar(matcher, next_mask(matcher, self.vocab_size, grammar.param))
+        with self.turns:
+            matcher = LLMatcher(self._index, text, log_level=0, limits=limits)
+            return CompiledGrammar(matcher, next_mask(matcher, self.vocab_size, grammar.param))
 
 
 def next_mask(matcher: LLMatcher, vocab_size: int, param: str | None = None) -> Bitmask:

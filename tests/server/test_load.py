@@ -5,12 +5,14 @@ import resource
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from corelm import SamplingParams, StructuredOutputsParams
 from corelm.model.run import runner
 from corelm.server.api.http.transport import connection
 from corelm.server.engine import worker
+from corelm.server.engine.lane import Lane
 from corelm.server.engine.thread_count import WINDOW_SECONDS
 from tests.checkpoints import eager, random_tokens
 from tests.servers import metric, open_request, threaded_server, wait_until
@@ -31,6 +33,18 @@ def test_grammars_stay_within_the_threads(tiny):
     rule = StructuredOutputsParams(regex="[a-z]{30}")
     llm.generate("a", SamplingParams(n=64, max_tokens=20, structured_outputs=rule))
     assert 1 <= sum(t.name.startswith("grammar") for t in set(threading.enumerate()) - before) <= 2
+
+
+def test_a_requests_slow_masks_do_not_queue_ahead_of_anothers():
+    release = threading.Event()
+    with ThreadPoolExecutor(2) as pool:
+        slow_lane = Lane(pool, 1)
+        slow = [slow_lane.submit(release.wait) for _ in range(16)]
+        try:
+            assert Lane(pool, 1).submit(lambda: 7).result(10) == 7 and slow[1].cancel()
+        finally:
+            release.set()
+        assert slow[-1].result(10)
 
 
 def test_the_engine_outlives_a_lack_of_file_descriptors(tiny, slow_steps):

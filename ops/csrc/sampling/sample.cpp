@@ -166,7 +166,7 @@ class VocabularyDraws {
   // Returns whether the row still has to be drawn from the whole vocabulary.
   bool apply_top_k(Row& row) const {
     if (std::ranges::any_of(row.segments, &Segment::is_broken)) return false;
-    const size_t top_k = std::min<int64_t>(row.draw.top_k, width_);
+    const size_t top_k = row.draw.top_k < width_ ? row.draw.top_k : 0;
     const bool is_short = top_k && top_k <= kMostListed;
     std::vector<Token> tokens = best_tokens(row, is_short ? top_k : top_k + 1);
     if (tokens.empty()) return false;

@@ -88,6 +88,12 @@ class Scheduler(Generic[S]):
         self._seated = []
         self._blocked.clear()
 
+    def hold(self, owner: Hashable, is_held: bool) -> None:
+        """A held request computes nothing, and is the first to be preempted."""
+        if share := self.shares.get(owner):
+            share.is_held = is_held
+            self._blocked.clear()
+
     def schedule(self, budget: TokenBudget) -> dict[S, range]:
         """The positions that each sequence computes. Known ones count as computed from now on.
 
@@ -135,7 +141,7 @@ class Scheduler(Generic[S]):
 
     def _make_room(self, claimant: Share[S]) -> None:
         """Preempts others for it, but only if that can be enough."""
-        if claimant not in self._seated or claimant.running:
+        if claimant not in self._seated or claimant.running or claimant.is_held:
             return
         victims, users = list(yielding_to(claimant, self._seated)), Counter[int]()
         for share, count in Counter(victims).items():

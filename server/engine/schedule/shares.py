@@ -16,7 +16,7 @@ class Share(Generic[S]):
     running: list[S] = field(default_factory=list)
     waiting: deque[S] = field(default_factory=deque)
     seats: int = 0  # how many may run
-    is_held: bool = False  # it keeps its blocks, but computes nothing
+    is_held: bool = False
 
     def __len__(self) -> int:
         return len(self.running) + len(self.waiting)
@@ -32,13 +32,16 @@ def divide_seats(shares: Collection[Share[S]], seats: int) -> list[Share[S]]:
 
 
 def first_to_yield(shares: Sequence[Share[S]]) -> Share[S]:
-    """The request with the most sequences running, and of those the newest."""
-    return max(reversed(shares), key=lambda share: len(share.running))
+    """A held request, else the one with the most sequences running, and of those the newest."""
+    active = (share for share in reversed(shares) if share.running)
+    return max(active, key=lambda share: (share.is_held, len(share.running)))
 
 
 def yielding_to(claimant: Share[S], shares: Sequence[Share[S]]) -> Iterator[Share[S]]:
     """Whom to preempt, one sequence at a time, for a request that has none running. Every request
-    gives up all but its first sequence, and newer ones that too, as they overtook the claimant."""
-    for share in sorted(shares, key=lambda share: -len(share.running)):
-        yield from [share] * (len(share.running) - 1)
-    yield from (share for share in shares[: shares.index(claimant) : -1] if share.running)
+    gives up all but its first sequence. Held ones give up that too, and so do newer ones, which
+    overtook the claimant."""
+    for share in sorted(shares, key=lambda share: (not share.is_held, -len(share.running))):
+        yield from [share] * (len(share.running) - (not share.is_held))
+    newer = shares[: shares.index(claimant) : -1]
+    yield from (share for share in newer if share.running and not share.is_held)

@@ -29,8 +29,8 @@ class Costs:
         self._tokens_each = moving_average(self._tokens_each, tokens_each, 0.9)
 
     def prepare(self, sequences: int, prefill_speed: float) -> None:
-        """For a step of so many sequences. A row's arithmetic takes as long as in prefill, but up to
-        half hides behind the reading of the weights until it takes up most of the step."""
+        """For a step of so many sequences. A row's arithmetic takes as long as in prefill, but
+        up to half hides behind the reading of the weights, unless it fills most of the step."""
         step = self.step_seconds
         self.token_seconds = (step + self._drafting_seconds) / (sequences * self._tokens_each)
         busy_share = sequences * self._rows_each / prefill_speed / step if step else 1

@@ -43,12 +43,18 @@ def server(tmp_path, monkeypatch):
         (None, {"OMP_PLACES": "cores"}, (4, [], 1)),
         (None, {BIND: "3,1|2,99"}, (3, [{1, 3}, {1}, {2}], 2)),
         (None, {BIND: "0,2"}, (2, [{0, 2}, {2}], 1)),
+        (None, {BIND: "5"}, (1, [{5}], 1)),
+        (3, {BIND: "0-1"}, (3, [{0, 1}] * 3, 1)),
     ],
 )
 def test_threads_get_cores_node_by_node(server, monkeypatch, asked, environment, expected):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert plan_threads(asked, server) == expected
+    assert plan_threads(asked, server, True) == expected
+
+
+def test_a_library_pins_nothing_unasked(server):
+    assert plan_threads(None, server, False) == (4, [], 1)
 
 
 def test_under_a_quota_the_cores_are_not_ours_alone(server):
@@ -58,7 +64,7 @@ def test_under_a_quota_the_cores_are_not_ours_alone(server):
     }.items():
         (server.root / name).parent.mkdir(parents=True)
         (server.root / name).write_text(text)
-    assert plan_threads(None, server) == (3, [], 1)
+    assert plan_threads(None, server, True) == (3, [], 1)
 
 
 def on_a_new_thread(work):

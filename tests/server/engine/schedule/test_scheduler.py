@@ -136,6 +136,16 @@ def test_a_short_request_passes_a_large_one_which_still_ends(blocks, states, lar
         assert simulation.clock < 3000
 
 
+def test_a_held_request_gives_up_its_blocks_and_goes_on_later():
+    simulation = Simulation(20, 9, 999, True, 0)
+    held = simulation.add(3, 600, 5, None)
+    simulation.step()
+    simulation.scheduler.hold(held.owner, True)
+    assert simulation.steps_to_a_token(simulation.add(4, 60, 1, None)) <= 2
+    simulation.scheduler.hold(held.owner, False)
+    assert simulation.steps_to_a_token(held) == 1
+
+
 def test_requests_that_arrive_together_read_their_shared_prefix_once():
     simulation = Simulation(999, 9, 64, True, 0)
     sequences = [simulation.add(1, 330, 2, None) for _ in range(3)]
