@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from corelm.configs.errors import RequestError
 from corelm.configs.structured_outputs import StructuredOutputsParams
+from corelm.configs.vllm_keywords import SAMPLING, also_takes
 
 MAX_N = 128
 MAX_BAD_WORDS = 256
@@ -34,7 +35,8 @@ REAL_RANGES = {
 OPTIONAL = ("seed", "max_tokens", "logprobs", "prompt_logprobs", "truncate_prompt_tokens")
 
 
-@dataclass(frozen=True, kw_only=True)
+@also_takes(SAMPLING)
+@dataclass(kw_only=True, unsafe_hash=True)  # scripts for vLLM set fields afterwards
 class SamplingParams:
     """vLLM's names and defaults. `max_tokens=None` fills the context; `top_k` 0 or -1 is off."""
 
@@ -63,6 +65,8 @@ class SamplingParams:
     truncate_prompt_tokens: int | None = None  # keeps the prompt's end; -1 keeps as much as fits
 
     def __post_init__(self) -> None:
+        if isinstance(self.structured_outputs, Mapping):
+            self.structured_outputs = StructuredOutputsParams(**self.structured_outputs)
         for name, (low, high) in (WHOLE_RANGES | REAL_RANGES).items():
             value, whole = getattr(self, name), name in WHOLE_RANGES
             if value is None and name in OPTIONAL:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from corelm.configs.errors import RequestError
+from corelm.configs.vllm_keywords import STRUCTURE, also_takes
 
 
+@also_takes(STRUCTURE)
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """Exactly one rule that the reply must follow. `grammar` is Lark or GBNF."""

@@ -63,6 +63,8 @@ def _local_folder(model: str, revision: str | None, needs_weights: bool) -> Path
         return None
     if not folder.is_dir():
         raise StartError(f"{model} is not a folder: give the folder that holds config.json")
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise StartError(f"{model} is a LoRA adapter: merge it into its base model, and serve that")
     if revision:
         raise StartError(f"--revision applies to hub models, but {model} is a folder: drop it")
     return folder

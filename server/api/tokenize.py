@@ -12,8 +12,6 @@ from corelm.server.schema import Schema, TokenIds
 
 router = APIRouter()
 
-MOST_TOKENS = 1 << 17  # or the context, if that is longer
-
 
 class TokenizeBody(Conversation):
     model: str | None = None
@@ -34,10 +32,10 @@ def tokenize(body: TokenizeBody, service: ServiceArg) -> Response:
         raise RequestError("send either prompt or messages", "prompt")
     text = service.chat_template.render(body) if body.prompt is None else body.prompt
     limit = service.validator.max_len
-    if service.tokenizer.affordable_end(text, most := max(limit, MOST_TOKENS)) != text:
-        raise RequestError(f"send at most about {most} tokens at a time", "prompt")
     is_given = "add_special_tokens" in body.model_fields_set
-    ids = service.tokenizer.encode(text, body.add_special_tokens if is_given else not body.messages)
+    ids = service.encode_any_length(
+        text, body.add_special_tokens if is_given else not body.messages
+    )
     names = [*map(service.tokenizer.backend.id_to_token, ids)] if body.return_token_strs else None
     return json_response(
         {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": names}

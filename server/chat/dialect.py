@@ -1,10 +1,17 @@
-"""How a model marks reasoning and tool calls, as detected from its chat template."""
+"""What a chat template can show, as found by rendering it, and how its model marks a reply."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from corelm.configs.chat import ChatConfig
 from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN, OutputParser, Thinking
 from corelm.server.chat.parsers.registry import check_parser_names, tool_call_parser
+from corelm.server.schema import Json
+
+Render = Callable[[list[Json], list[Json] | None], str]  # from messages and tools
+USER, ASSISTANT = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
+FIRST, SECOND = "first_probe", "second_probe"
+CALL_ID = "abcdefghi"  # Mistral's templates insist on nine characters
 
 
 @dataclass(frozen=True)
@@ -12,20 +19,40 @@ class Dialect:
     template: str
     thinks: bool
     calls: type[OutputParser] | None  # None if its tools take a form that we cannot parse
+    shows_tools: bool
+    shows_past_calls: bool  # and their results
+    shows_system: bool
+    shows_every_system: bool
 
     @classmethod
-    def of(cls, template: str, settings: ChatConfig) -> "Dialect":
+    def of(cls, template: str, settings: ChatConfig, render: Render) -> "Dialect":
+        def shows(words: list[str], messages: list[Json], tools: list[Json] | None = None) -> bool:
+            try:
+                return all(map(render(messages, tools).__contains__, words))
+            except Exception:  # a template is a program, and may refuse in any way
+                return False
+
         check_parser_names(settings)
-        calls = tool_call_parser(template, settings.tool_call_parser)
-        return cls(template, bool(settings.reasoning_parser) or THINK_CLOSE in template, calls)
-
-    @property
-    def knows_tools(self) -> bool:
-        return "tool_calls" in self.template
-
-    @property
-    def has_one_system_message(self) -> bool:
-        return "system message must be at the beginning" in self.template.lower()
+        parameters = {"type": "object", "properties": {}, "required": []}
+        function = {"name": FIRST, "description": "A tool.", "parameters": parameters}
+        tools: list[Json] = [{"type": "function", "function": function}]
+        call = {"id": CALL_ID, "type": "function", "function": {"name": SECOND, "arguments": {}}}
+        result = {"role": "tool", "tool_call_id": CALL_ID, "content": "its_result"}
+        history: list[Json] = [USER, {**ASSISTANT, "content": "", "tool_calls": [call]}, result]
+        first, second = ({"role": "system", "content": text} for text in (FIRST, SECOND))
+        shows_tools = shows([FIRST], [USER], tools)
+        return cls(
+            template,
+            bool(settings.reasoning_parser) or THINK_CLOSE in template,
+            tool_call_parser(template, settings.tool_call_parser, shows_tools),
+            shows_tools,
+            shows_tools and shows([SECOND, "its_result"], history, tools),
+            shows([FIRST], [first, USER]),
+            all(
+                shows([FIRST, SECOND], messages)
+                for messages in ([first, second, USER], [first, USER, ASSISTANT, second, USER])
+            ),
+        )
 
     def knows_role(self, role: str) -> bool:
         return f'"{role}"' in self.template or f"'{role}'" in self.template
@@ -35,8 +62,11 @@ class Dialect:
         if not self.thinks:
             return Thinking.OFF
         if reply_so_far:
-            is_open = reply_so_far.rfind(THINK_OPEN) > reply_so_far.rfind(THINK_CLOSE)
-            return Thinking.STARTED if is_open else Thinking.OFF
+            return Thinking.STARTED if ends_in_thought(reply_so_far) else Thinking.OFF
         if prompt.rstrip().endswith(THINK_OPEN):
             return Thinking.STARTED
         return Thinking.OFF if prompt.rstrip().endswith(THINK_CLOSE) else Thinking.MAY_START
+
+
+def ends_in_thought(text: str) -> bool:
+    return text.rfind(THINK_OPEN) > text.rfind(THINK_CLOSE)

@@ -7,14 +7,11 @@ from pydantic import ConfigDict, Field, model_validator
 
 from corelm.configs.errors import RequestError
 from corelm.server.chat.dialect import Dialect
+from corelm.server.chat.tool_prompt import describe_tools, spell_out_calls
 from corelm.server.schema import Json, Schema
 
 MAX_MESSAGES = 10_000
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-TOOLS_PREAMBLE = (
-    "You can call these functions:\n{tools}\n\nTo call one, write:\n"
-    '<tool_call>\n{{"name": ..., "arguments": {{...}}}}\n</tool_call>'
-)
 
 
 class Part(Schema):
@@ -91,19 +88,21 @@ class Message(Schema):
 
 
 def for_template(messages: list[Message], tools: list[Json], dialect: Dialect) -> list[Json]:
+    """What the template would drop is moved to where it shows."""
     turns = [_turn(message, dialect) for message in messages]
-    instructions = [turn["content"] for turn in turns if turn["role"] == "system"]
-    if instructions and dialect.has_one_system_message:
-        turns = [turn for turn in turns if turn["role"] != "system"]
-        turns.insert(0, {"role": "system", "content": "\n\n".join(instructions)})
-    if dialect.knows_tools:
+    if not dialect.shows_past_calls:
+        turns = spell_out_calls(turns)
+    if tools and not dialect.shows_tools:
+        turns = describe_tools(turns, tools)
+    instructions = "\n\n".join(turn["content"] for turn in turns if turn["role"] == "system")
+    if dialect.shows_every_system or not instructions:
         return turns
-    turns = [_spell_out_tools(turn) for turn in turns]
-    if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
-        turns.insert(0, {"role": "system", "content": system + TOOLS_PREAMBLE.format(tools=listed)})
-    return turns
+    turns = [turn for turn in turns if turn["role"] != "system"]
+    if dialect.shows_system:
+        return [{"role": "system", "content": instructions}, *turns]
+    if turns and turns[0]["role"] == "user":
+        instructions += "\n\n" + turns.pop(0)["content"]
+    return [{"role": "user", "content": instructions}, *turns]
 
 
 def _turn(message: Message, dialect: Dialect) -> Json:
@@ -124,14 +123,3 @@ def _turn(message: Message, dialect: Dialect) -> Json:
     if calls:
         turn["tool_calls"] = [call.for_template(dialect) for call in calls]
     return turn
-
-
-def _spell_out_tools(turn: Json) -> Json:
-    """For a template that would drop calls and their results."""
-    if turn["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
-    calls = [
-        json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls", ())
-    ]
-    parts = [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    return turn | {"content": "\n".join(filter(None, parts))}

@@ -6,7 +6,7 @@ from functools import partial
 
 from corelm.configs.errors import RequestError
 from corelm.server.chat.conversation import NamedTool, TurnRequest
-from corelm.server.chat.parsers.base import OutputParser
+from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN, OutputParser, Thinking
 from corelm.server.chat.template import ChatTemplate
 from corelm.server.chat.turn_grammar import TurnGrammar
 from corelm.server.schema import Json
@@ -18,6 +18,7 @@ class Turn:
     prompt: str
     grammar: Grammar | None
     parser: Callable[[], OutputParser]  # makes one for each choice
+    marks: tuple[str, ...]  # that the parser must see, even where they are special tokens
 
 
 def plan_turn(template: ChatTemplate, asked: TurnRequest, answer: Grammar | None = None) -> Turn:
@@ -31,8 +32,15 @@ def plan_turn(template: ChatTemplate, asked: TurnRequest, answer: Grammar | None
     thinking = template.dialect.thinking_after(prompt, continued)
     one_call = isinstance(asked.tool_choice, NamedTool) or not asked.parallel_tool_calls
     builder = TurnGrammar(template.tokenizer, asked, thinking, answer)
-    grammar = builder.build(functions, calls, one_call)
-    return Turn(prompt, grammar, partial(calls or OutputParser, thinking, functions, one_call))
+    banned = template.dialect.calls if asked.tools and not functions else None
+    grammar = (
+        builder.without_calls(banned)
+        if banned and not answer
+        else builder.build(functions, calls, one_call)
+    )
+    marks = (THINK_OPEN, THINK_CLOSE) if thinking is not Thinking.OFF else ()
+    parser = partial(calls or OutputParser, thinking, functions, one_call)
+    return Turn(prompt, grammar, parser, (*marks, calls.open, calls.close) if calls else marks)
 
 
 def _callable_functions(asked: TurnRequest) -> list[Json]:

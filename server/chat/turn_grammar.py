@@ -5,6 +5,7 @@ from corelm.server.chat.conversation import TurnRequest
 from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN, OutputParser, Thinking
 from corelm.server.schema import Json
 from corelm.server.text.grammar import ANY_TEXT, Grammar, literal
+from corelm.server.text.json_schema import simplified
 from corelm.server.text.tokenizer import Tokenizer
 
 
@@ -41,7 +42,13 @@ class TurnGrammar:
         grammar.start = f"{self._reasoning()} ({' | '.join(answers)})"
         return grammar
 
+    def without_calls(self, calls: type[OutputParser]) -> Grammar:
+        self.grammar.rules.append(f"NO_CALL: {ANY_TEXT} & ~/{calls.call_pattern()}/")
+        self.grammar.start = f"{self._reasoning()} NO_CALL"
+        return self.grammar
+
     def _define_call(self, functions: list[Json], calls: type[OutputParser]) -> None:
+        functions = [f | {"parameters": simplified(f.get("parameters"))} for f in functions]
         body = f"({' | '.join(calls.call_rule(self.grammar, function) for function in functions)})"
         if calls.open:
             body = f'"\\n" {body} "\\n" {self._mark(calls.close)}'

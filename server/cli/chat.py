@@ -16,10 +16,11 @@ from corelm.server.cli.flags import Parser
 
 # A model's output must not be able to drive the terminal.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+HELP = "Ctrl-C stops a reply, /new starts over, and /bye or Ctrl-D leaves."
 
 
 def main(argv: Sequence[str]) -> None:
-    about = "Talk to a running server. Ctrl-C stops a reply, /new starts over, Ctrl-D leaves."
+    about = f"Talk to a running server. {HELP}"
     parser = Parser(prog="corelm chat", description=about)
     add = parser.add_argument
     add("--url", default="http://127.0.0.1:8000/v1", help="default: %(default)s")
@@ -43,9 +44,14 @@ def main(argv: Sequence[str]) -> None:
     while True:
         try:
             line = input("> ")
-            if line.strip() == "/new":
+            command = line.strip().lower()
+            if command in ("/bye", "/exit", "/quit"):
+                return None
+            if command in ("/new", "/clear"):
                 chat = Chat(flags)
-            elif line.strip():
+            elif re.fullmatch(r"/(\w*|\?)", command):
+                print(HELP)
+            elif command:
                 chat.ask(line)
         except EOFError:
             return print()

@@ -18,6 +18,7 @@ COMMANDS = {
     "bench": ("corelm.server.cli.bench", "measure a model's speed on this machine"),
     "check": ("corelm.server.cli.check", "find out why a model talks gibberish"),
     "quantize": ("corelm.server.cli.quantize", "write a model in 4 or 5 bits, with calibration"),
+    "run-batch": ("corelm.server.cli.run_batch", "answer a file of requests, without a server"),
     "chat": ("corelm.server.cli.chat", "talk to a running server"),
 }
 

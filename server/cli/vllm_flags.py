@@ -47,6 +47,7 @@ RESTRICTED = {
     "--tokenizer-mode": ["auto", "hf"],
     "--config-format": ["auto", "hf"],
     "--runner": ["auto", "generate"],
+    "--convert": ["auto", "none"],
     "--task": ["auto", "generate"],
     "--scheduling-policy": ["fcfs"],
     "--chat-template-content-format": ["auto", "string"],

@@ -1,7 +1,7 @@
 """The request that every route and LLM give the engine, and the events that answer it."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -19,6 +19,7 @@ class EngineRequest:
     params: SamplingParams
     cache_salt: str | None = None
     rules: TokenRules | None = None  # None if every token is allowed
+    marks: Mapping[int, str] = field(default_factory=dict)  # for Detokenizer
     arrival: float = field(default_factory=time.monotonic)
 
     @cached_property

@@ -40,7 +40,7 @@ class SequenceState(Schedulable):
         self.eos_token_ids = () if params.ignore_eos and not has_grammar else eos_token_ids
         self.sampler = Sampler(params, prompt, seed, choice % params.n)
         self.constraints = Constraints(request.rules, grammar_threads) if request.rules else None
-        self.detokenizer = Detokenizer(validator.tokenizer.backend, prompt, params)
+        self.detokenizer = Detokenizer(validator.tokenizer.backend, prompt, params, request.marks)
         self.unplanned: list[int] = []  # new tokens, until `plan` is called
         self.timeline = Timeline(request.arrival)
         self.prompt_scores = request.prompt_scores[choice // params.n]

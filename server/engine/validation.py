@@ -1,6 +1,6 @@
 """Checks prompts and sampling settings against the model, and makes an engine request of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from threading import Semaphore
@@ -40,8 +40,9 @@ class RequestValidator:
         params: SamplingParams,
         grammar: Grammar | None = None,
         cache_salt: str | None = None,
+        marks: Sequence[str] = (),
     ) -> EngineRequest:
-        """A `grammar` takes the place of the params' structured_outputs."""
+        """A `grammar` replaces the params' structured_outputs. `marks` are for a parser."""
         room = self.max_len - (params.max_tokens != 0)
         if keep := params.truncate_prompt_tokens:
             if keep == -1:
@@ -59,7 +60,9 @@ class RequestValidator:
         restrictions = params.structured_outputs, params.allowed_token_ids, params.bad_words
         if grammar or params.min_tokens or any(restrictions):
             rules = compile_rules(params, grammar, self.tokenizer, self._grammars)
-        return EngineRequest(prompts, params, cache_salt, rules)
+        read = [*marks, *params.stop_strings] if params.skip_special_tokens else []
+        shown = self.tokenizer.special_tokens_in(read) if read else {}
+        return EngineRequest(prompts, params, cache_salt, rules, shown)
 
     def _check_sizes(self, prompts: list[list[int]], params: SamplingParams, room: int) -> None:
         limit = f"this model's maximum context length is {self.max_len} tokens, reply included"

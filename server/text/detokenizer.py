@@ -1,6 +1,6 @@
 """Turns a sequence's tokens into text as they come, and watches for stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -16,7 +16,15 @@ MOST_PENDING = 32  # after this many tokens without a whole character, the bytes
 class Detokenizer:
     """Never hands out half a character, or text that may turn out to start a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        marks: Mapping[int, str] = {},
+    ) -> None:
+        """`marks` are special tokens whose text is kept, for a parser or a stop string to see."""
+        self._marks = marks
         self._tokenizer = tokenizer
         self._params = params
         self._pending: list[int] = []  # tokens that have given no text yet
@@ -29,6 +37,10 @@ class Detokenizer:
         return self._stops.matched if self._stops else None
 
     def add(self, token_id: int, may_stop: bool = True) -> str:
+        text = self._next_text(token_id) + self._marks.get(token_id, "")
+        return self._stops.release(text) if text and self._stops and may_stop else text
+
+    def _next_text(self, token_id: int) -> str:
         self._pending.append(token_id)
         try:
             text = self._stream.step(self._tokenizer, token_id)
@@ -41,7 +53,7 @@ class Detokenizer:
         if text is None:
             return ""
         self._pending = []
-        return self._stops.release(text) if self._stops and may_stop else text
+        return text
 
     def flush(self) -> str:
         """All that is held back, for when the sequence ends."""
@@ -49,8 +61,9 @@ class Detokenizer:
         return "" if self.matched_stop else held + self._decode(self._pending)
 
     def _restart(self, context: list[int]) -> None:
-        if self._decode(context).endswith(REPLACEMENT):
-            context = []
+        # Byte tokens decode only from the first byte of a character on.
+        while self._decode(context).endswith(REPLACEMENT):
+            context = context[1:]
         self._stream = DecodeStream(context, self._params.skip_special_tokens)
 
     def _decode(self, token_ids: list[int]) -> str:

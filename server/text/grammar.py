@@ -13,9 +13,18 @@ from tokenizers import Tokenizer
 from corelm.configs.errors import RequestError, first_line
 from corelm.configs.structured_outputs import StructuredOutputsParams
 from corelm.model.sampling.bitmask import Bitmask, words
+from corelm.server.text.json_schema import simplified
 
 MAX_GRAMMAR_BYTES = 1 << 20
 ANY_TEXT = "/(?s:.*)/"
+# Forcing allows only the tokenizer's own spelling of a text, which may not decode to that text.
+OPTIONS = '%llguidance {"no_forcing": true}'
+# llguidance's defaults end a reply that recurses a thousand times. A slow mask delays no one else.
+LIMITS: dict[str, Any] = {
+    "max_items_in_row": 1 << 20,
+    "step_max_items": 1 << 26,
+    "step_lexer_fuel": 1 << 23,
+}
 # One optional space after a comma or colon, and no other: a model cannot loop on whitespace.
 JSON_STYLE = {
     "whitespace_flexible": False,
@@ -50,7 +59,7 @@ class Grammar:
     def json_schema(self, schema: str | dict[str, Any]) -> str:
         try:
             parsed = json.loads(schema) if isinstance(schema, str) else schema
-            styled = parsed | {"x-guidance": JSON_STYLE}
+            styled = simplified(parsed) | {"x-guidance": JSON_STYLE}
         except (ValueError, TypeError, RecursionError) as error:
             raise RequestError(f"{self.param}: a schema is a JSON object", self.param) from error
         return self._add({"json_schema": styled})
@@ -62,7 +71,9 @@ class Grammar:
             if rule.regex is not None:
                 part = json.loads(grammar_from("regex", rule.regex))["grammars"][0]
             elif rule.choice is not None:
-                part = {"lark_grammar": f"start: {' | '.join(map(literal, rule.choice))}"}
+                # As one terminal, any number of choices is one item for the parser.
+                choices = " | ".join(map(literal, rule.choice))
+                part = {"lark_grammar": f"start: CHOICE\nCHOICE: {choices}"}
             else:
                 part = {"lark_grammar": grammar_from("grammar", rule.grammar or "")}
         except ValueError as error:
@@ -70,7 +81,7 @@ class Grammar:
         return self._add(part)
 
     def serialize(self) -> str:
-        lark = "\n".join([f"start: {self.start}", *self.rules])
+        lark = "\n".join([OPTIONS, f"start: {self.start}", *self.rules])
         self._count(lark)
         return json.dumps({"grammars": [{"name": "main", "lark_grammar": lark}, *self._parts]})
 
@@ -112,7 +123,7 @@ class GrammarCompiler:
             raise RequestError(
                 f"grammars cannot use this tokenizer: {first_line(error)}"
             ) from error
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(verbose_errors=False, **LIMITS)
         with self.turns:
             matcher = LLMatcher(self._index, text, log_level=0, limits=limits)
             return CompiledGrammar(matcher, next_mask(matcher, self.vocab_size, grammar.param))

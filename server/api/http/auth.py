@@ -15,6 +15,9 @@ def check_api_key(request: Request, keys: Sequence[str]) -> None:
     if path in OPEN_PATHS and request.method != "POST":
         return
     scheme, _, sent = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-    is_known = any(hmac.compare_digest(sent, key.encode()) for key in keys)
-    if scheme.lower() != b"bearer" or not is_known:
-        raise RequestError("send Authorization: Bearer YOUR_API_KEY", status=401)
+    own_header = request.headers.get("x-api-key", "").encode(
+        "latin-1"
+    )  # Anthropic's clients send it
+    given = [sent if scheme.lower() == b"bearer" else b"", own_header]
+    if not any(hmac.compare_digest(each, key.encode()) for each in given for key in keys):
+        raise RequestError("send Authorization: Bearer YOUR_API_KEY, or x-api-key", status=401)

@@ -1,6 +1,6 @@
 """Every failure, in OpenAI's error shape."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
@@ -9,6 +9,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from corelm.configs.errors import RequestError
 from corelm.server.api.http.json_response import json_response
@@ -29,24 +30,39 @@ def error_body(error: RequestError) -> dict[str, Any]:
     }
 
 
-def error_response(error: RequestError) -> Response:
-    response = json_response(error_body(error), error.status)
-    response.headers.update(ERROR_HEADERS.get(error.status, {}))
-    return response
+# An API with another shape adds it here, under the start of its paths.
+ERROR_SHAPES: dict[str, Callable[[RequestError], dict[str, Any]]] = {}
+
+
+class ErrorResponse(Response):
+    """In the shape of the API that the request was sent to."""
+
+    def __init__(self, error: RequestError, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(status_code=error.status)
+        self.error, self.own_headers = error, headers or ERROR_HEADERS.get(error.status, {})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        shapes = (shape for start, shape in ERROR_SHAPES.items() if path.startswith(start))
+        response = json_response(next(shapes, error_body)(self.error), self.status_code)
+        response.headers.update(self.own_headers)
+        await response(scope, receive, send)
 
 
 async def _refused(_: Request, error: RequestError) -> Response:
-    return error_response(error)
+    return ErrorResponse(error)
 
 
 async def _malformed(_: Request, error: RequestValidationError) -> Response:
-    return error_response(_explain([{**p, "loc": p["loc"][1:]} for p in error.errors()]))
+    return ErrorResponse(_explain([{**p, "loc": p["loc"][1:]} for p in error.errors()]))
 
 
-async def _unrouted(_: Request, error: HTTPException) -> Response:
-    response = error_response(RequestError(error.detail, status=error.status_code))
-    response.headers.update(error.headers or {})
-    return response
+async def _unrouted(request: Request, error: HTTPException) -> Response:
+    message = error.detail
+    if error.status_code in (404, 405):
+        asked = f"{request.method} {request.url.path[:200]}"
+        message = f"there is no {asked}: GET /openapi.json lists the routes"
+    return ErrorResponse(RequestError(message, status=error.status_code), error.headers)
 
 
 ERROR_HANDLERS: dict[Any, Any] = {

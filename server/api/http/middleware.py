@@ -10,7 +10,7 @@ from corelm.configs.api import ApiConfig
 from corelm.configs.errors import RequestError
 from corelm.server.api.http.auth import check_api_key
 from corelm.server.api.http.body_limits import read_body
-from corelm.server.api.http.errors import error_response
+from corelm.server.api.http.errors import ErrorResponse
 from corelm.server.api.http.queue_limits import QueueLimits
 
 
@@ -47,6 +47,6 @@ class RequestMiddleware:
                     body = await read_body(request, state.ticket)
                     unread.append({"type": "http.request", "body": body})
             except RequestError as error:
-                return await error_response(error)(scope, receive, labelled)
+                return await ErrorResponse(error)(scope, receive, labelled)
             await self.app(scope, replayed, labelled)
         return None

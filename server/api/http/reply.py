@@ -10,7 +10,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from corelm.configs.errors import RequestError
-from corelm.server.api.http.errors import error_response
+from corelm.server.api.http.errors import ErrorResponse
 from corelm.server.api.http.event_stream import EventStream
 from corelm.server.api.http.json_response import json_response
 from corelm.server.api.http.queue_limits import Ticket
@@ -95,7 +95,7 @@ class Reply(Response):
             events.append(event)
 
         if error := await self._generate(keep):
-            return error_response(error)
+            return ErrorResponse(error)
         return await asyncio.to_thread(lambda: json_response(self.whole(events)))
 
     async def _stream(self, stream: EventStream) -> None:

@@ -1,6 +1,7 @@
 """What every route needs: the engine, the settings, and a way to make an engine request."""
 
 import time
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
 
 MAX_CHOICES = 2048  # prompts times n
+MOST_COUNTED_TOKENS = 1 << 17  # or the context, if that is longer
 
 
 class Service:
@@ -52,15 +54,26 @@ class Service:
             )
         return self.tokenizer.encode(end, add_special_tokens)
 
+    def encode_any_length(self, text: str, add_special_tokens: bool) -> list[int]:
+        most = max(self.validator.max_len, MOST_COUNTED_TOKENS)
+        if self.tokenizer.affordable_end(text, most) != text:
+            raise RequestError(f"send at most about {most} tokens at a time", "prompt")
+        return self.tokenizer.encode(text, add_special_tokens)
+
     def request(
-        self, prompts: list[list[int]], given: Json, grammar: Grammar | None, cache_salt: str | None
+        self,
+        prompts: list[list[int]],
+        given: Json,
+        grammar: Grammar | None,
+        cache_salt: str | None,
+        marks: Sequence[str] = (),
     ) -> EngineRequest:
         """`given` holds fields of SamplingParams. For a None, the model's default applies."""
         defaults: dict[str, Any] = {"max_tokens": None} | self.validator.sampling_defaults
         params = SamplingParams(**defaults | {k: v for k, v in given.items() if v is not None})
         if len(prompts) * params.n > MAX_CHOICES:
             raise RequestError(f"prompts times n is at most {MAX_CHOICES}: split the request", "n")
-        return self.validator.request(prompts, params, grammar, cache_salt)
+        return self.validator.request(prompts, params, grammar, cache_salt, marks)
 
 
 async def _service(http: fastapi.Request) -> Service:

@@ -45,6 +45,7 @@ class ChatBody(GenerationBody, TurnRequest):
             service,
             [self.encode(service, turn.prompt, self.add_special_tokens)],
             turn.grammar,
+            turn.marks,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
             stop=() if self.must_call else self.stop,  # it could only cut the call short

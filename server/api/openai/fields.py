@@ -1,5 +1,6 @@
 """The request fields that completions and chat share."""
 
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any, Self
 
@@ -75,11 +76,16 @@ class GenerationBody(Schema):
         return service.encode(text, add_special_tokens, bool(self.truncate_prompt_tokens))
 
     def engine_request(
-        self, service: Service, prompts: list[list[int]], grammar: Grammar | None, **chosen: Any
+        self,
+        service: Service,
+        prompts: list[list[int]],
+        grammar: Grammar | None,
+        marks: Sequence[str] = (),
+        **chosen: Any,
     ) -> EngineRequest:
         """`chosen` holds the fields of SamplingParams that the route works out itself."""
         given = {name: getattr(self, name) for name in SAMPLING_FIELDS} | chosen
-        return service.request(prompts, given, grammar, self.cache_salt)
+        return service.request(prompts, given, grammar, self.cache_salt, marks)
 
 
 SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*GenerationBody.model_fields}

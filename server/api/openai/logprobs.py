@@ -52,7 +52,7 @@ class LogprobFormatter:
         return {"logprob": _logprob(score), "rank": score.rank, "decoded_token": text}
 
     def _entry(self, score: Score) -> Json:
-        raw = self.tokenizer.token_text(score.token_id).encode()
+        raw = self.tokenizer.token_bytes(score.token_id)
         return {"token": self._token(score.token_id), "logprob": _logprob(score), "bytes": [*raw]}
 
     def _by_text(self, scores: Scores, alternatives: int) -> dict[str, float]:

@@ -96,6 +96,9 @@ class ResponseReply(Reply):
             },
         }
         item = {"type": kind, "status": "in_progress"} | by_kind[kind]
+        groups = (group for tool, group in self.asked.functions if tool.get("name") == name)
+        if kind == "function_call" and (namespace := next(groups, None)):
+            item["namespace"] = namespace
         self.items.append(item)
         self.texts = []
         yield self._frame("output_item.added", output_index=len(self.items) - 1, item=item)

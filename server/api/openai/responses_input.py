@@ -1,13 +1,18 @@
 """A body for /v1/responses, and the chat request that means the same."""
 
-from typing import Annotated, Literal
+import logging
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from corelm.configs.errors import RequestError
 from corelm.server.api.openai.chat import ChatBody
 from corelm.server.api.openai.fields import GenerationBody
 from corelm.server.chat.messages import MAX_MESSAGES, Part
 from corelm.server.schema import Json, Schema
+
+logger = logging.getLogger(__name__)
 
 # Sampling fields that vLLM takes here too, with chat's meaning.
 SHARED_FIELDS = GenerationBody.model_fields.keys() - {"stream_options"}
@@ -66,6 +71,25 @@ class ResponsesBody(Schema, extra="allow"):
     # There is no encrypted reasoning to add: items carry it in the clear.
     include: list[Literal["reasoning.encrypted_content"]] = Field(default_factory=list)
 
+    @cached_property
+    def functions(self) -> list[tuple[Json, str | None]]:
+        """The tools that can work here, each with its namespace. Coding agents send others too."""
+        listed: list[tuple[Any, str | None]] = []
+        for tool in self.tools:
+            is_group = tool.get("type") == "namespace" and isinstance(tool.get("tools"), list)
+            listed += [(t, tool.get("name")) for t in tool["tools"]] if is_group else [(tool, None)]
+        kinds = [str(tool.get("type")) if isinstance(tool, dict) else "?" for tool, _ in listed]
+        others = sorted({kind[:50] for kind in kinds} - {"function"})
+        if others and "function" not in kinds:
+            raise RequestError(
+                f"tools of type {others[0]} are not implemented: use function", "tools"
+            )
+        if others:
+            logger.info(
+                "Ignoring tools of the types %r: only functions are implemented.", others[:9]
+            )
+        return [pair for pair, kind in zip(listed, kinds, strict=True) if kind == "function"]
+
     def as_chat(self) -> ChatBody:
         shared = {k: v for k, v in (self.model_extra or {}).items() if k in SHARED_FIELDS}
         wanted, choice = self.text.format, self.tool_choice
@@ -74,7 +98,7 @@ class ResponsesBody(Schema, extra="allow"):
             | {
                 "messages": self._messages(),
                 "max_tokens": self.max_output_tokens,
-                "tools": [*map(_nested, self.tools)],
+                "tools": [_nested(tool) for tool, _ in self.functions],
                 "tool_choice": choice if isinstance(choice, str) else _nested(choice),
                 "response_format": {"type": wanted.get("type"), "json_schema": wanted},
                 "reasoning_effort": self.reasoning.effort,

@@ -3,8 +3,9 @@
 from fastapi import APIRouter, Response
 
 from corelm.server.api.http.json_response import json_response
-from corelm.server.api.http.service import ServiceArg
+from corelm.server.api.http.service import Service, ServiceArg
 from corelm.server.api.openai import chat, completions, responses
+from corelm.server.schema import Json
 
 router = APIRouter()
 router.include_router(completions.router)
@@ -14,7 +15,19 @@ router.include_router(responses.router)
 
 @router.get("/v1/models")
 async def list_models(service: ServiceArg) -> Response:
-    card = {
+    cards = [_card(service, name) for name in service.model_names]
+    return json_response({"object": "list", "data": cards})
+
+
+@router.get("/v1/models/{name:path}")
+async def retrieve_model(name: str, service: ServiceArg) -> Response:
+    service.check_model(name)
+    return json_response(_card(service, name or service.model_names[0]))
+
+
+def _card(service: Service, name: str) -> Json:
+    return {
+        "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "corelm",
@@ -23,5 +36,3 @@ async def list_models(service: ServiceArg) -> Response:
         "max_model_len": service.validator.max_len,
         "permission": [],
     }
-    cards = [{"id": name} | card for name in service.model_names]
-    return json_response({"object": "list", "data": cards})

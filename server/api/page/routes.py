@@ -1,5 +1,6 @@
 """GET /."""
 
+import re
 from importlib.resources import files
 
 from fastapi import APIRouter, Response
@@ -15,5 +16,10 @@ PAGE_POLICY = (
 
 @router.get("/", include_in_schema=False)
 async def page() -> Response:
-    text = files("corelm.server.api.page").joinpath("index.html").read_bytes()
+    """As one file, so that it needs no other route to be open."""
+    folder = files("corelm.server.api.page")
+    outline = folder.joinpath("index.html").read_text("utf-8")
+    text = re.sub(
+        r"/\* ([\w.]+) \*/", lambda name: folder.joinpath(name[1]).read_text("utf-8"), outline
+    )
     return HTMLResponse(text, headers={"content-security-policy": PAGE_POLICY})

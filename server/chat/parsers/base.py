@@ -3,6 +3,7 @@
 It takes one character at a time, so the result does not depend on how the output is chunked.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -31,6 +32,7 @@ class OutputParser:
     """Newlines next to a mark belong to the mark. Each form of tool calls is a subclass."""
 
     open = close = ""  # the marks before and after a call
+    other_opens: tuple[str, ...] = ()  # text that also starts a call, and is a part of it
     lists_arguments = False  # True if its template loops over the arguments, and so needs an object
 
     def __init__(self, thinking: Thinking, functions: Sequence[Json] = (), one_call: bool = False):
@@ -39,7 +41,8 @@ class OutputParser:
         self._functions = functions
         self._one_call = one_call
         self._pieces: list[tuple[str, list[str]]] = []
-        self._held = ""
+        self._held = self._opened_by = ""
+        self._opens = (self.open, *self.other_opens) if self.open else ()
         self._state: Callable[[], None] = {
             Thinking.OFF: self._content_start,
             Thinking.MAY_START: self._undecided,
@@ -56,9 +59,14 @@ class OutputParser:
         """The grammar of a valid call, between its marks."""
         raise NotImplementedError
 
+    @classmethod
+    def call_pattern(cls) -> str:
+        """A regular expression for any text in which a call starts."""
+        return f"(?s:.*({'|'.join(map(re.escape, (cls.open, *cls.other_opens)))}).*)"
+
     @property
     def is_reasoning(self) -> bool:
-        return self._state == self._reasoning
+        return self._state in (self._reasoning, self._call_in_reasoning)
 
     def feed(self, text: str, is_last: bool = False) -> list[Piece]:
         self._take(text)
@@ -85,14 +93,12 @@ class OutputParser:
         elif text:
             self._pieces.append((kind, [text]))
 
-    def _reaches(self, mark: str, kind: str) -> bool:
-        """Emits what cannot be the start of `mark`. True once the whole mark has come."""
-        while not mark.startswith(self._held.lstrip("\n")):
+    def _reaches(self, kind: str, *marks: str) -> str:
+        """Emits what cannot be the start of a mark. Returns the mark, once all of it has come."""
+        while not any(mark.startswith(self._held.lstrip("\n")) for mark in marks):
             self._emit(kind, self._held[0])
             self._held = self._held[1:]
-        if found := self._held.endswith(mark):
-            self._held = ""
-        return found
+        return self._held.lstrip("\n") if self._held.lstrip("\n") in marks else ""
 
     def _after_mark(self, state: Callable[[], None]) -> Callable[[], None]:
         def skip_newlines() -> None:
@@ -109,8 +115,17 @@ class OutputParser:
             self._move_to(self._content_start)
 
     def _reasoning(self) -> None:
-        if self._reaches(THINK_CLOSE, "reasoning"):
-            self._state = self._after_mark(self._content_start)
+        mark = self._reaches("reasoning", THINK_CLOSE, *self._opens)
+        if mark == THINK_CLOSE:
+            self._held, self._state = "", self._after_mark(self._content_start)
+        elif mark:
+            self._state = self._call_in_reasoning
+
+    def _call_in_reasoning(self) -> None:
+        """It is only a thought if the reasoning is closed after it. Else the reply ends on it."""
+        if self._held.endswith(THINK_CLOSE):
+            self._emit("reasoning", self._held.removesuffix(THINK_CLOSE).rstrip("\n"))
+            self._held, self._state = "", self._after_mark(self._content_start)
 
     def _content_start(self) -> None:
         self._move_to(self._content)
@@ -119,7 +134,9 @@ class OutputParser:
         if not self.open:
             self._emit("content", self._held)
             self._held = ""
-        elif self._reaches(self.open, "content"):
+        elif mark := self._reaches("content", *self._opens):
+            self._opened_by = self.open if mark == self.open else ""
+            self._held = "" if mark == self.open else mark
             self._state = self._call_head
 
     def _call_head(self) -> None:
@@ -140,10 +157,12 @@ class OutputParser:
 
     def _whole_call(self) -> None:
         """What `_call_head` could not read goes back to being content."""
-        self._emit("content", self.open + self._held)
+        self._emit("content", self._opened_by + self._held)
         self._held = ""
 
     def _finish(self) -> None:
+        if self._state == self._call_in_reasoning:
+            self._move_to(self._content)
         if self._state == self._call_head:
             self._whole_call()
         elif self._state != self._call_tail and not self.is_in_call:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from corelm.server.chat.parsers.base import OutputParser
@@ -10,8 +11,11 @@ from corelm.server.text.grammar import Grammar, literal
 
 # The start of a call, as far as the brace that opens its arguments.
 CALL_HEAD = re.compile(
-    r'\s*\{\s*"name"\s*:\s*("[^"\\\x00-\x1f]+")\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
+    r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*("[^"\\\x00-\x1f]+")\s*,'
+    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
+SEPARATORS = ";, \t\r\n"
+PYTHON_TAG = "<|python_tag|>"
 
 
 class HermesCalls(OutputParser):
@@ -54,24 +58,30 @@ class HermesCalls(OutputParser):
             self._state, self.is_in_call = self._call_tail, False
 
     def _whole_call(self) -> None:
-        """Parses a call whose keys are in another order or form. Anything else becomes content."""
+        """Parses calls in a list, or with keys in another order. Anything else becomes content."""
         try:
-            call: Any = json.loads(self._held.removesuffix(self.close))
-            arguments = call.get("arguments", call.get("parameters", {} if self.open else None))
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            is_call = call["name"] and isinstance(call["name"], str) and isinstance(arguments, dict)
+            calls = [*map(self._read_call, _json_values(self._held.removesuffix(self.close)))]
         except (ValueError, AttributeError, KeyError, RecursionError):
-            is_call = False
-        if is_call:
-            self._begin_call(call["name"])
+            calls = []
+        if not calls:
+            return super()._whole_call()
+        for name, arguments in calls:
+            self._begin_call(name)
             self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
-            self._held, self.is_in_call = "", False
-        else:
-            super()._whole_call()
+        self._held, self.is_in_call = "", False
+        return None
+
+    def _read_call(self, value: Any) -> tuple[str, Json]:
+        call = value["function"] if isinstance(value.get("function"), dict) else value
+        arguments = call.get("arguments", call.get("parameters", {} if self.open else None))
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if not (call["name"] and isinstance(call["name"], str) and isinstance(arguments, dict)):
+            raise ValueError("not a call")
+        return call["name"], arguments
 
 
 class LlamaCalls(HermesCalls):
-    """Llama 3 has no marks: a call is the whole reply."""
+    """Llama 3 has no marks: calls are the whole reply, with semicolons between them."""
 
     open = close = ""
     arguments_key = "parameters"
@@ -80,8 +90,29 @@ class LlamaCalls(HermesCalls):
     def recognizes(cls, template: str) -> bool:
         return '"parameters": ' in template and HermesCalls.open not in template
 
+    @classmethod
+    def call_pattern(cls) -> str:
+        return r'(?s:\s*\{\s*"(name|type|parameters|arguments)".*)'
+
     def _content_start(self) -> None:
-        self._move_to(self._call_head if self._held == "{" else self._content)
+        text = self._held.lstrip()
+        if text == PYTHON_TAG:
+            self._held = ""
+        elif not PYTHON_TAG.startswith(text):
+            self._move_to(self._call_head if text == "{" else self._content)
+
+    def _call_tail(self) -> None:
+        self._held = self._held.lstrip("}" + SEPARATORS)
+        if self._held:
+            self._move_to(self._call_head if self._held == "{" else self._content)
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    """Those of a list, or several in a row."""
+    while text := text.strip(SEPARATORS):
+        value, end = json.JSONDecoder().raw_decode(text)
+        yield from value if isinstance(value, list) else [value]
+        text = text[end:]
 
 
 def _arguments_schema(function: Json) -> Json:

@@ -25,10 +25,12 @@ def check_parser_names(settings: ChatConfig) -> None:
             raise StartError(f"{flag} {name} is not implemented: use {' or '.join(known)}")
 
 
-def tool_call_parser(template: str, name: str | None) -> type[OutputParser] | None:
+def tool_call_parser(
+    template: str, name: str | None, shows_tools: bool
+) -> type[OutputParser] | None:
     """None if the template writes tool calls in a form that we cannot parse."""
     if name:
         return CALL_PARSERS[name]
-    if "tool_calls" not in template:
+    if not shows_tools:
         return HermesCalls  # messages.py describes the tools to such a model in this form
     return next((parser for parser in CALL_PARSERS.values() if parser.recognizes(template)), None)

@@ -15,13 +15,15 @@ from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar, literal
 
 FUNCTION = re.compile(r"\s*<function=([^>]+)>")
-PARAMETER = re.compile(r"<parameter=([^>]*)>")
+PARAMETER = re.compile(r"<\s*parameter\s*=\s*([^>]*)>")
+LOOSE_END = re.compile(r"<\s*(/\s*parameter\s*>|parameter\s*=)$")
 JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 ROOT_KEYS = {"type", "properties", "required", "additionalProperties"}
 
 
 class XmlCalls(OutputParser):
     open, close = "<tool_call>", "</tool_call>"
+    other_opens = ("<function=",)
     lists_arguments = True
 
     @classmethod
@@ -83,18 +85,26 @@ class XmlCalls(OutputParser):
 
     def _text(self) -> None:
         """Streams the value. One newline before its end belongs to the mark."""
-        while not any(end.startswith(self._held.removeprefix("\n")) for end in VALUE_ENDS):
+        while not any(
+            end.startswith(_squeezed(self._held.removeprefix("\n"))) for end in VALUE_ENDS
+        ):
             self._emit("arguments", literal(self._held[0])[1:-1])
             self._held = self._held[1:]
-        if self._held.endswith(VALUE_ENDS):
+        if _squeezed(self._held.removeprefix("\n")) in VALUE_ENDS:
             self._emit("arguments", '"')
             self._move_to(self._between_values)
 
     def _typed_value(self) -> None:
-        for end in filter(self._held.endswith, VALUE_ENDS):
+        loose = LOOSE_END.search(self._held[-32:])
+        for end in [loose[0]] if loose else filter(self._held.endswith, VALUE_ENDS):
             text = self._held.removesuffix(end)
             is_in_string = '"' in JSON_STRING.sub("", text.rpartition("\n")[2])
             if not is_in_string or any(map(is_text, self._options)):
                 self._emit("arguments", as_json(text.removesuffix("\n"), self._options))
                 self._held = end
                 self._move_to(self._between_values)
+
+
+def _squeezed(text: str) -> str:
+    """Models sometimes put spaces in a tag."""
+    return text.replace(" ", "") if text.startswith("<") else text

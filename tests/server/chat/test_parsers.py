@@ -26,6 +26,7 @@ def parse(text, cuts=(), thinking=Thinking.MAY_START, syntax=HermesCalls, **opti
 
 
 TRICKY = '{"a": "}</tool_call>\\"{\\\\"}'
+BARE, F = '{"name": "f", "arguments": {}}', [("call", "f"), ("arguments", "{}")]
 CASES = [
     ("<think>\na\n\nb\n</think>\n\nc\n", {}, [("reasoning", "a\n\nb"), ("content", "c\n")]),
     ("<think>\ncut </thi", {}, [("reasoning", "cut </thi")]),
@@ -68,6 +69,16 @@ CASES = [
         [("call", "f"), ("arguments", "{}")],
     ),
     ('{"name": "Ann"}', {"syntax": LlamaCalls}, [("content", '{"name": "Ann"}')]),
+    ("<think>a\n" + call("{}"), {}, [("reasoning", "a"), *F]),
+    ("a" + call("{}"), {"thinking": Thinking.STARTED}, [("reasoning", "a"), *F]),
+    (f"<tool_call>[{BARE}, {BARE}]</tool_call>", {}, F + F),
+    (f'<tool_call>{{"type": "function", "function": {BARE}}}', {}, F),
+    ("<tool_call>[]</tool_call>", {}, [("content", "<tool_call>[]</tool_call>")]),
+    (f"\n{BARE}", {"syntax": LlamaCalls}, F),
+    (f"<|python_tag|>{BARE}; {BARE}", {"syntax": LlamaCalls}, F + F),
+    (f'{{"type": "function", {BARE[1:]}', {"syntax": LlamaCalls}, F),
+    ('{"parameters": {}, "name": "f"};' + BARE, {"syntax": LlamaCalls}, F + F),
+    ("\n <b>", {"syntax": LlamaCalls}, [("content", "\n <b>")]),
 ]
 
 

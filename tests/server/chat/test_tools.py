@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from transformers import AutoTokenizer
 
+from tests.checkpoints import THINKING_TEMPLATE, byte_tokenizer
 from tests.servers import threaded_server, user
 
 PATH = "/v1/chat/completions"
@@ -30,6 +31,13 @@ CALLS = (
     '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
 )
 BOTH = [("weather", '{"city": "Oslo"}'), ("clock", "{}")]
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    """Its template has no tools, and its context has room for our prompt about them."""
+    with threaded_server(tiny) as client:
+        yield client
 
 
 def ask(client, extra_body=None, **options):
@@ -68,7 +76,6 @@ def ask(client, extra_body=None, **options):
         (f"<think>a</think>\n\n{CALLS}", {"tools": TOOLS}, ("a", "", BOTH, "tool_calls")),
         (CALLS, {"tools": TOOLS, "tool_choice": "required"}, ("", "", BOTH, "tool_calls")),
         (CALLS, {"tools": TOOLS, "parallel_tool_calls": False}, ("", "", BOTH[:1], "tool_calls")),
-        (CALLS, {"tools": TOOLS, "tool_choice": "none"}, ("", CALLS, [], "stop")),
         (CALLS, {"tools": TOOLS, "max_tokens": 39}, ("", "", [("weather", '{"ci')], "length")),
     ],
 )
@@ -77,7 +84,7 @@ def test_scripted_replies(thinker, think, output, options, expected):
     assert ask(thinker, **options) == expected
 
 
-@pytest.mark.parametrize("server", ["thinker", "client"])
+@pytest.mark.parametrize("server", ["thinker", "plain"])
 def test_forced_calls_are_valid_by_grammar(request, server):
     client = request.getfixturevalue(server)
     named = {"type": "function", "function": {"name": "weather"}}
@@ -89,7 +96,7 @@ def test_forced_calls_are_valid_by_grammar(request, server):
     assert ask(client, OFF, **options) == ("", "", [("clock", "{}")], "tool_calls")
 
 
-@pytest.mark.parametrize("server", ["thinker", "client"])
+@pytest.mark.parametrize("server", ["thinker", "plain"])
 def test_a_strict_tool_is_enforced_but_not_forced(request, script, server):
     client = request.getfixturevalue(server)
     tokenizer = client.worker.engine.validator.tokenizer.pretrained
@@ -138,14 +145,44 @@ def test_a_template_without_tools_still_sees_them(client):
     messages.append({"role": "function", "name": "weather", "content": "8"})
     tokens = client.ok("/tokenize", messages=messages, tools=TOOLS[1:])["tokens"]
     prompt = client.ok("/detokenize", tokens=tokens)["prompt"]
-    assert prompt.startswith(
-        '<s>[system]Be brief.\n\nYou can call these functions:\n{"name": "clock"}'
+    assert prompt.startswith("<s>[system]Be brief.\n\nYou are a helpful") and "clock(): " in prompt
+    call = '[{"name": "weather", "arguments": {"city": "Oslo"}}]'
+    assert (
+        f"[assistant]<tool_call>{call}</tool_call></s>[user]The function weather returned: 9"
+        in prompt
     )
-    assert prompt.endswith(
-        '[assistant]<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
-        "</s>[user]<tool_response>\n9\n</tool_response></s>[assistant]No.</s>"
-        "[user]<tool_response>\n8\n</tool_response></s>[assistant]"
+    assert "[assistant]No.</s>[user]The function weather returned: 8" in prompt
+
+
+@pytest.mark.parametrize("server", ["thinker", "plain"])
+def test_no_call_is_written_under_tool_choice_none(request, script, server):
+    client = request.getfixturevalue(server)
+    script(f"Well.\n{CALLS}", client.worker.engine.validator.tokenizer.pretrained)
+    _, content, calls, _ = ask(client, tools=TOOLS, tool_choice="none")
+    assert content.startswith("Well.") and "<tool_call>" not in content and not calls
+
+
+def test_special_marks_reach_the_parser_and_stop_strings(tiny_copy, script):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(
+        ["<think>", "</think>", "<tool_call>", "</tool_call>"], special_tokens=True
     )
+    tokenizer.chat_template = THINKING_TEMPLATE
+    tokenizer.save_pretrained(tiny_copy)
+    with threaded_server(tiny_copy) as client:
+        script(f"<think>a</think>{CALLS}", tokenizer)
+        assert ask(client, tools=TOOLS) == ("a", "", BOTH, "tool_calls")
+        script("a</tool_call>b<tool_call>c", tokenizer)
+        assert ask(client, stop="<tool_call>") == ("", "ab", [], "stop")
+
+
+def test_keywords_that_narrow_nothing_are_served(thinker, think):
+    think(CALLS)
+    free = {"type": "object", "propertyNames": {"type": "string"}}
+    listed = {"type": "array", "uniqueItems": False}
+    schema = free | {"properties": {"a": {"anyOf": [free, listed]}}}
+    tools = [*TOOLS, {"type": "function", "function": {"name": "other", "parameters": schema}}]
+    assert ask(thinker, tools=tools, tool_choice="required")[2] == BOTH
 
 
 def test_qwen3s_own_template_and_tokens(tiny_qwen3, script):
@@ -155,6 +192,9 @@ def test_qwen3s_own_template_and_tokens(tiny_qwen3, script):
     with threaded_server(tiny_qwen3) as client:
         sent = history(json.dumps({"city": "Zürich"}))
         assert client.ok("/tokenize", messages=sent, tools=TOOLS)["tokens"] == expected["input_ids"]
+        thought = [*user("Hi"), {"role": "assistant", "content": "<think>\nFirst,"}]
+        tokens = client.ok("/tokenize", messages=thought, continue_final_message=True)["tokens"]
+        assert tokenizer.decode(tokens).endswith("<|im_start|>assistant\n<think>\nFirst,")
         script(f"<think>\nHm.\n</think>\n\n{CALLS}", tokenizer)
         for choice in ("auto", "required"):
             assert ask(client, tools=TOOLS, tool_choice=choice) == ("Hm.", "", BOTH, "tool_calls")

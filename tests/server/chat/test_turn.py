@@ -1,5 +1,7 @@
 """A turn can be planned from a tokenizer alone, with no engine and no server."""
 
+import pytest
+
 from corelm.configs.chat import ChatConfig
 from corelm.server.chat.conversation import TurnRequest
 from corelm.server.chat.parsers.base import Piece
@@ -17,10 +19,48 @@ class BracketCalls(HermesCalls):
 
 def test_a_registered_parser_is_detected_and_gives_the_grammar(tiny, monkeypatch):
     monkeypatch.setitem(CALL_PARSERS, "brackets", BracketCalls)
-    settings = ChatConfig(chat_template="{# tool_calls: [call] #}Say {{ messages[0].content }}")
+    settings = ChatConfig(
+        chat_template="{# [call] #}{{ tools[0].function.name }} {{ messages[0].content }}"
+    )
     template = ChatTemplate(Tokenizer(tiny), settings)
     tools = [{"function": {"name": "f"}}]
     turn = plan_turn(template, TurnRequest(messages=user("a"), tools=tools, tool_choice="required"))
-    assert turn.prompt == "Say a" and "[/call]" in turn.grammar.serialize()
+    assert turn.prompt == "f a" and "[/call]" in turn.grammar.serialize()
     pieces = turn.parser().feed('[call]{"name": "f", "arguments": {}}[/call]', is_last=True)
     assert pieces == [Piece("call", "f"), Piece("arguments", "{}")]
+
+
+EACH = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+OTHERS = "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+LAST_SYSTEM = "{{ (messages | selectattr('role', '==', 'system') | list)[-1].content }}"
+
+
+def render(folder, template, messages, **more):
+    template = ChatTemplate(Tokenizer(folder), ChatConfig(chat_template=template))
+    return template.render(TurnRequest(messages=messages, **more))
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (EACH, "[system]A[user]a[system]B[user]b"),
+        (LAST_SYSTEM + OTHERS, "A\n\nB[user]a[user]b"),
+        (OTHERS, "[user]A\n\nB\n\na[user]b"),
+    ],
+)
+def test_no_system_message_is_dropped(tiny, template, expected):
+    first, second = ({"role": "system", "content": text} for text in "AB")
+    assert render(tiny, template, [first, *user("a"), second, *user("b")]) == expected
+
+
+def test_tools_reach_a_template_that_prints_only_past_calls(tiny):
+    template = EACH + "{% for m in messages %}{{ m.tool_calls }}{% endfor %}"
+    assert "sundial" in render(tiny, template, user("a"), tools=[{"function": {"name": "sundial"}}])
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_a_thought_is_continued_as_it_stands(tiny, opening):
+    template = f"{{# </think> #}}{EACH}[assistant]{{{{ {opening!r} }}}}"
+    messages = [*user("a"), {"role": "assistant", "content": "<think>\nFirst,"}]
+    prompt = render(tiny, template, messages, continue_final_message=True)
+    assert prompt == "[user]a[assistant]<think>\nFirst,"

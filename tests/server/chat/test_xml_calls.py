@@ -16,6 +16,7 @@ from tests.server.chat.test_tools import OFF, ask
 from tests.servers import threaded_server, user
 
 TEMPLATE = (
+    "{% for tool in tools or [] %}({{ tool.function.name }}){% endfor %}"
     "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
     "{{ raise_exception('System message must be at the beginning.') }}{% endif %}"
     "[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}"
@@ -189,6 +190,20 @@ def test_all_instructions_reach_a_template_that_takes_one_system_message(server)
     ]
     tokens = server.post("/tokenize", json={"messages": messages}).json()["tokens"]
     assert thinking_tokenizer().decode(tokens) == "[system]a\n\nc[user]b[assistant]<think>"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<function=f>\n<parameter=a>\nb\n</parameter>\n</function>",
+        "<tool_call><function=f>< parameter = a>b< / parameter ></function></tool_call>",
+    ],
+)
+def test_calls_without_their_wrapper_or_with_spaces(text):
+    functions = [{"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}]
+    for known in (functions, ()):
+        pieces = parse(text, syntax=XmlCalls, functions=known)
+        assert pieces == [("call", "f"), ("arguments", '{"a": "b"}')]
 
 
 def test_an_image_is_refused(server):

@@ -37,7 +37,6 @@ BOTH_SIZES = "maximum context length is 512 tokens, reply included, and the prom
         ("seed", 2**64),
         ("logprobs", 21),
         ("stream_options", {"include_usage": True}),
-        ("suffix", "end"),
         ("best_of", 3),
         ("use_beam_search", True),
         ("logit_bias", {"999999": 1}),

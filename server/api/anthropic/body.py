@@ -1,0 +1,171 @@
+"""A body for /v1/messages, and the turn of a chat that means the same."""
+
+import logging
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from corelm.configs.errors import RequestError
+from corelm.configs.structured_outputs import StructuredOutputsParams
+from corelm.server.chat.conversation import MAX_TOOLS, TurnRequest
+from corelm.server.chat.messages import MAX_MESSAGES
+from corelm.server.schema import Json, Schema
+from corelm.server.text.grammar import Grammar
+
+logger = logging.getLogger(__name__)
+
+# A coding agent starts its system prompt with this and a checksum, which would defeat the cache.
+BILLING_HEADER = "x-anthropic-billing-header"
+CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class TextBlock(Schema):
+    type: str
+    text: str = ""
+
+
+class Block(TextBlock):
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = Field(default_factory=dict)
+    tool_use_id: str = ""
+    content: str | list[TextBlock] = ""
+    is_error: bool = False
+
+
+class Message(Schema):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+    def as_chat(self) -> list[Json]:
+        """Each tool result is a message of its own there."""
+        if isinstance(self.content, str):
+            return [{"role": self.role, "content": self.content}]
+        results, texts, calls, thoughts = [], [], [], []
+        for block in self.content:
+            if block.type == "tool_result":
+                text = "Error: " * block.is_error + _joined(block.content)
+                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
+            elif block.type == "tool_use":
+                calls.append(
+                    {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+                )
+            elif block.type in ("thinking", "redacted_thinking"):
+                thoughts.append(block.thinking)
+            else:
+                texts.append(block)
+        own = {"role": self.role, "content": _joined(texts), "tool_calls": calls}
+        return results + [own | {"reasoning": "\n".join(thoughts)}] * bool(texts or not results)
+
+
+class Tool(Schema):
+    type: str = "custom"
+    name: str = ""
+    description: str = ""
+    input_schema: Json = Field(default_factory=dict)
+    strict: bool = False
+
+    def as_chat(self) -> Json:
+        function = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.input_schema,
+        }
+        return {
+            "type": "function",
+            "function": function | ({"strict": True} if self.strict else {}),
+        }
+
+
+class ToolChoice(Schema):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(Schema):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+
+
+class OutputFormat(Schema):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
+
+
+class OutputConfig(Schema):
+    format: OutputFormat | None = None
+    effort: str | None = None
+
+
+class CountBody(Schema):
+    not_implemented = dict.fromkeys(["container", "mcp_servers"])
+
+    model: str | None = None
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: str | list[TextBlock] = ""
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking(type="disabled")
+    output_config: OutputConfig = OutputConfig()
+    context_management: Json | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    def as_turn(self) -> TurnRequest:
+        self._log_what_is_ignored()
+        system = _joined(self.system)
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [turn for message in self.messages for turn in message.as_chat()]
+        choice, last = self.tool_choice, messages[-1]
+        return TurnRequest.model_validate(
+            {
+                "messages": messages,
+                "tools": [tool.as_chat() for tool in self.tools if tool.type == "custom"],
+                "tool_choice": CHOICES.get(choice.type) or {"function": {"name": choice.name}},
+                "parallel_tool_calls": not choice.disable_parallel_tool_use,
+                "reasoning_effort": "none" if self.thinking.type == "disabled" else "medium",
+                "continue_final_message": last["role"] == "assistant",
+                "chat_template_kwargs": self.chat_template_kwargs,
+            }
+        )
+
+    def _log_what_is_ignored(self) -> None:
+        """Coding agents send these with every request, so a refusal would lock them out."""
+        given = {
+            "thinking.budget_tokens": self.thinking.budget_tokens,
+            "output_config.effort": self.output_config.effort,
+            "context_management": self.context_management,
+        }
+        names = [name for name, value in given.items() if value]
+        names += sorted({tool.type[:50] for tool in self.tools} - {"custom"})[:9]
+        if names:
+            logger.info("Ignoring %r: not implemented.", names)
+
+
+class MessagesBody(CountBody):
+    max_tokens: int = Field(ge=1)
+    stream: bool = False
+    stop_sequences: Annotated[list[str], Field(fail_fast=True)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    output_format: OutputFormat | None = None  # the earlier name of output_config.format
+
+    def grammar(self) -> Grammar | None:
+        if wanted := self.output_config.format or self.output_format:
+            return Grammar.of(StructuredOutputsParams(json=wanted.definition), "output_config")
+        return None
+
+
+def _joined(content: str | Sequence[TextBlock]) -> str:
+    if isinstance(content, str):
+        return content
+    if others := [block.type for block in content if block.type != "text"]:
+        raise RequestError(
+            f"only text is implemented: remove the {others[0][:50]} block", "messages"
+        )
+    return "\n\n".join(block.text for block in content if not block.text.startswith(BILLING_HEADER))

@@ -1,0 +1,1 @@
+"""The engine without a server, under vLLM's names."""

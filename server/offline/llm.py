@@ -1,0 +1,192 @@
+"""LLM: generation and chat from Python."""
+
+import operator
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from numbers import Integral
+from typing import Any
+
+from pydantic import ValidationError
+from tqdm import tqdm
+
+from corelm.configs.chat import ChatConfig
+from corelm.configs.errors import RequestError
+from corelm.configs.flag_values import template_text
+from corelm.configs.sampling import SamplingParams
+from corelm.server.chat.conversation import Conversation
+from corelm.server.chat.template import ChatTemplate
+from corelm.server.engine.engine import Engine
+from corelm.server.engine.request import EngineRequest, Event, fold
+from corelm.server.offline.keywords import engine_settings
+from corelm.server.offline.outputs import RequestOutput, request_output
+
+# Text, token ids, {"prompt": text} or {"prompt_token_ids": ids}.
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Progress = bool | Callable[..., Any]  # whether to show a bar on a terminal, or a tqdm of your own
+UNUSED_KEYWORDS = ("lora_request", "priority", "tokenization_kwargs", "mm_processor_kwargs")
+
+
+class LLM:
+    """Keywords are the engine flags of `serve`, with underscores. Threads take turns at it."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._chat_template = settings.pop("chat_template", None)
+        self._engine = engine = Engine(engine_settings(os.fspath(model), settings))
+        engine.team.release_caller()
+        self._tokenizer = engine.validator.tokenizer
+        self._process, self._turn, self._numbers = os.getpid(), threading.Lock(), count()
+
+    def get_tokenizer(self) -> Any:
+        """transformers' own."""
+        return self._tokenizer.pretrained
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._engine.validator.sampling_defaults)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: Progress = True,
+        **others: Any,
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. Without params, the model's own defaults apply."""
+        _refuse(others)
+        return self._generate(_as_batch(prompts), sampling_params, use_tqdm, True)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        use_tqdm: Progress = True,
+        *,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **others: Any,
+    ) -> list[RequestOutput]:
+        """For one conversation or several. As in vLLM, a reply's text is not parsed."""
+        _refuse(others)
+        if chat_template_content_format not in ("auto", "string"):
+            raise RequestError("chat_template_content_format must be auto or string")
+        source = chat_template or self._chat_template
+        template = ChatTemplate(
+            self._tokenizer, ChatConfig(chat_template=source and template_text(str(source)))
+        )
+        options = {
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        chats = [messages] if not messages or isinstance(messages[0], Mapping) else messages
+        prompts: list[str | list[int]] = []
+        for index, chat in enumerate(chats):
+            with _blaming(index, len(chats)):
+                prompts.append(
+                    template.render(Conversation.model_validate(options | {"messages": chat}))
+                )
+        return self._generate(prompts, sampling_params, use_tqdm, False)
+
+    def _generate(
+        self, batch: list[str | list[int]], params: Params, use_tqdm: Progress, adds_special: bool
+    ) -> list[RequestOutput]:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "an LLM cannot be used after a fork, which leaves its threads behind: start "
+                "processes with multiprocessing's spawn method, and make an LLM in each"
+            )
+        params = params or self.get_default_sampling_params()
+        each = [params] * len(batch) if isinstance(params, SamplingParams) else params
+        if len(each) != len(batch):
+            raise RequestError("give one SamplingParams, or one for each prompt")
+        requests = []
+        for index, (prompt, own) in enumerate(zip(batch, each, strict=True)):
+            with _blaming(index, len(batch)):
+                ids = (
+                    self._tokenizer.encode(prompt, adds_special)
+                    if isinstance(prompt, str)
+                    else prompt
+                )
+                # The copy is checked again, as fields may have been set since.
+                requests.append(self._engine.validator.request([ids], replace(own)))
+        bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=None if use_tqdm else True)
+        with self._turn, bar(total=sum(r.choices for r in requests), desc="Generating") as progress:
+            events = self._run(requests, progress.update)
+        return [
+            request_output(self._tokenizer, str(next(self._numbers)), prompt, r, fold(r, events[r]))
+            for prompt, r in zip(batch, requests, strict=True)
+        ]
+
+    def _run(
+        self, requests: list[EngineRequest], count_finished: Callable[[int], object]
+    ) -> dict[EngineRequest, list[Event]]:
+        engine = self._engine
+        engine.team.resize(engine.team.most)
+        events: dict[EngineRequest, list[Event]] = {request: [] for request in requests}
+        try:
+            for request in requests:
+                engine.add(request)
+            while not engine.is_idle:
+                for event in engine.step():
+                    if event.error:
+                        raise event.error
+                    events[event.request].append(event)
+                    if event.finish_reason:
+                        count_finished(1)
+        except BaseException:
+            engine.reset()
+            raise
+        finally:
+            engine.team.release_caller()
+        return events
+
+
+@contextmanager
+def _blaming(index: int, total: int) -> Iterator[None]:
+    """Makes an error say which of several prompts it is about."""
+    which = f"prompt {index}: " if total > 1 else ""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{which}{error}", error.param, error.status) from error
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise RequestError(
+            f"{which}{'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+        ) from error
+
+
+def _refuse(keywords: Mapping[str, Any]) -> None:
+    for name, value in keywords.items():
+        if name not in UNUSED_KEYWORDS:
+            raise TypeError(f"there is no keyword {name}")
+        if value:
+            raise RequestError(f"{name} is not implemented: leave it out", name)
+
+
+def _as_batch(prompts: Any) -> list[str | list[int]]:
+    is_single = isinstance(prompts, str | Mapping) or (
+        len(prompts) and isinstance(prompts[0], Integral)
+    )
+    batch: list[str | list[int]] = []
+    for prompt in [prompts] if is_single else prompts:
+        if isinstance(prompt, Mapping):
+            if list(prompt) not in (["prompt"], ["prompt_token_ids"]):
+                raise RequestError(
+                    "a prompt's dict holds either prompt or prompt_token_ids", "prompt"
+                )
+            [prompt] = prompt.values()
+        batch.append(prompt if isinstance(prompt, str) else [*map(operator.index, prompt)])
+    return batch
