@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 from corelm.configs.errors import RequestError
@@ -91,6 +92,9 @@ class SamplingParams:
             raise RequestError(
                 "truncate_prompt_tokens must be -1 or at least 1", "truncate_prompt_tokens"
             )
+
+    def clone(self) -> "SamplingParams":
+        return deepcopy(self)
 
     @property
     def stop_strings(self) -> Sequence[str]:

@@ -28,8 +28,8 @@ def main(argv: Sequence[str]) -> None:
         raise StartError(f"{flags.input_file} is not a file: save the requests in one")
     try:
         with ResultFile(flags.output_file) as results:
-            total = sum(line not in results for line in read_lines(flags.input_file))
-            lines = (line for line in read_lines(flags.input_file) if line not in results)
+            total = sum(1 for _ in results.unanswered(read_lines(flags.input_file)))
+            lines = results.unanswered(read_lines(flags.input_file))
             failed = _answer(settings, ApiConfig(chat=chat), lines, total, results) if total else 0
     except OSError as error:
         raise StartError(f"{error}: check the paths, and that the disk has room") from error

@@ -52,6 +52,8 @@ class SequenceState(Schedulable):
 
     def job(self, positions: range) -> Job:
         """The work of computing these positions. Those past the known tokens are the draft's."""
+        if self.unplanned:  # it was not running when drafts were made
+            self.plan([])
         targets: list[int] = []
         if self.scores_prompt and not self.output_length:
             targets = self.tokens[len(self.prompt_scores) + 1 : positions.stop + 1]

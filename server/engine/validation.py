@@ -61,7 +61,7 @@ class RequestValidator:
         if grammar or params.min_tokens or any(restrictions):
             rules = compile_rules(params, grammar, self.tokenizer, self._grammars)
         read = [*marks, *params.stop_strings] if params.skip_special_tokens else []
-        shown = self.tokenizer.special_tokens_in(read) if read else {}
+        shown = self.tokenizer.special_among(read) if read else {}
         return EngineRequest(prompts, params, cache_salt, rules, shown)
 
     def _check_sizes(self, prompts: list[list[int]], params: SamplingParams, room: int) -> None:

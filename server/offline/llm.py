@@ -90,6 +90,8 @@ class LLM:
             "continue_final_message": continue_final_message,
             "chat_template_kwargs": chat_template_kwargs,
         }
+        if isinstance(messages, Mapping | str):
+            raise RequestError("messages is a list of messages, or a list of such lists")
         chats = [messages] if not messages or isinstance(messages[0], Mapping) else messages
         prompts: list[str | list[int]] = []
         for index, chat in enumerate(chats):
@@ -109,7 +111,7 @@ class LLM:
             )
         params = params or self.get_default_sampling_params()
         each = [params] * len(batch) if isinstance(params, SamplingParams) else params
-        if len(each) != len(batch):
+        if len(each) != len(batch) or not all(isinstance(own, SamplingParams) for own in each):
             raise RequestError("give one SamplingParams, or one for each prompt")
         requests = []
         for index, (prompt, own) in enumerate(zip(batch, each, strict=True)):
@@ -172,7 +174,7 @@ def _refuse(keywords: Mapping[str, Any]) -> None:
     for name, value in keywords.items():
         if name not in UNUSED_KEYWORDS:
             raise TypeError(f"there is no keyword {name}")
-        if value:
+        if any(value) if isinstance(value, list) else value:
             raise RequestError(f"{name} is not implemented: leave it out", name)
 
 
@@ -183,6 +185,7 @@ def _as_batch(prompts: Any) -> list[str | list[int]]:
     batch: list[str | list[int]] = []
     for prompt in [prompts] if is_single else prompts:
         if isinstance(prompt, Mapping):
+            prompt = {key: value for key, value in prompt.items() if value is not None}
             if list(prompt) not in (["prompt"], ["prompt_token_ids"]):
                 raise RequestError(
                     "a prompt's dict holds either prompt or prompt_token_ids", "prompt"

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -98,8 +98,8 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return bytes(map(BYTE_OF.__getitem__, name)) if {*name} <= BYTE_OF.keys() else text.encode()
 
-    def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
-        return {i: name for i, name in self._special.items() if any(name in text for text in texts)}
+    def special_among(self, texts: Collection[str]) -> dict[int, str]:
+        return {token_id: name for token_id, name in self._special.items() if name in texts}
 
     @cached_property
     def _special(self) -> dict[int, str]:

@@ -1,6 +1,7 @@
 """A body for /v1/messages, and the turn of a chat that means the same."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -16,7 +17,7 @@ from corelm.server.text.grammar import Grammar
 logger = logging.getLogger(__name__)
 
 # A coding agent starts its system prompt with this and a checksum, which would defeat the cache.
-BILLING_HEADER = "x-anthropic-billing-header"
+BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -115,7 +116,7 @@ class CountBody(Schema):
 
     def as_turn(self) -> TurnRequest:
         self._log_what_is_ignored()
-        system = _joined(self.system)
+        system = BILLING_HEADER.sub("", _joined(self.system))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [turn for message in self.messages for turn in message.as_chat()]
         choice, last = self.tool_choice, messages[-1]
@@ -168,4 +169,4 @@ def _joined(content: str | Sequence[TextBlock]) -> str:
         raise RequestError(
             f"only text is implemented: remove the {others[0][:50]} block", "messages"
         )
-    return "\n\n".join(block.text for block in content if not block.text.startswith(BILLING_HEADER))
+    return "\n\n".join(block.text for block in content)

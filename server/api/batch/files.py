@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -43,8 +43,6 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 class ResultFile:
-    """`line in results` says whether an earlier run answered it."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -70,9 +68,16 @@ class ResultFile:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def __contains__(self, line: Line) -> bool:
-        key = np.uint64(int(line.key, 16))
-        return bool(key in self._keys[self._keys.searchsorted(key) :][:1])
+    def unanswered(self, lines: Iterable[Line]) -> Iterator[Line]:
+        """Each earlier result stands for one line, so a repeated line gets as many results."""
+        used = np.zeros(len(self._keys) + 1, np.int32)  # counted at the first of equal keys
+        for line in lines:
+            key = np.uint64(int(line.key, 16))
+            first = self._keys.searchsorted(key)
+            if key in self._keys[first + used[first] :][:1]:
+                used[first] += 1
+            else:
+                yield line
 
     def add(self, line: Line, result: Json) -> None:
         self._file.write(json.dumps({"id": f"batch_req_{line.key}"} | result).encode() + b"\n")

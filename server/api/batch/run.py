@@ -63,7 +63,7 @@ async def _answer(app: ASGIApp, line: Line) -> Json:
 def _parse(text: bytes) -> Json:
     if len(text) >= MOST_LINE_BYTES:
         raise ValueError(f"a line has under {MOST_LINE_BYTES} bytes: send less")
-    request = json.loads(text)
+    request = json.loads(text, parse_constant=str)
     if not isinstance(request, dict):
         raise ValueError("each line is one JSON object")
     return {key.lower().replace("-", "_"): value for key, value in request.items()}

@@ -40,11 +40,13 @@ class ChatBody(GenerationBody, TurnRequest):
         service.check_model(self.model)
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs: true", "top_logprobs")
-        turn = plan_turn(service.chat_template, self, self.grammar())
+        turn = plan_turn(service.chat_template, self, answer := self.grammar())
+        # The grammar that only forbids calls would also end the reply at its EOS.
+        is_free = self.ignore_eos and self.tool_choice == "none" and not answer
         request = self.engine_request(
             service,
             [self.encode(service, turn.prompt, self.add_special_tokens)],
-            turn.grammar,
+            None if is_free else turn.grammar,
             turn.marks,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,

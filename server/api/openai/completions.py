@@ -44,11 +44,12 @@ class CompletionBody(GenerationBody):
     def as_infill(self, service: Service) -> "CompletionBody":
         """The same request, with the suffix as a part of its prompt."""
         infill = Infill.of(service.tokenizer)
-        if not isinstance(self.prompt, str) or self.echo or self.truncate_prompt_tokens:
+        prefix, *others = self.prompts
+        if others or not isinstance(prefix, str) or self.echo or self.truncate_prompt_tokens:
             raise RequestError(
                 "suffix takes one prompt as text, without echo or truncate_prompt_tokens", "suffix"
             )
-        parts = (self.encode(service, text, False) for text in (self.prompt, self.suffix))
+        parts = (self.encode(service, text, False) for text in (prefix, self.suffix))
         prompt = infill.prompt(service.tokenizer.encode("", self.add_special_tokens), *parts)
         stops = [*(self.stop_token_ids or ()), *([] if self.ignore_eos else infill.ending_ids)]
         return self.model_copy(update={"prompt": prompt, "stop_token_ids": stops})

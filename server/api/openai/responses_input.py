@@ -88,7 +88,12 @@ class ResponsesBody(Schema, extra="allow"):
             logger.info(
                 "Ignoring tools of the types %r: only functions are implemented.", others[:9]
             )
-        return [pair for pair, kind in zip(listed, kinds, strict=True) if kind == "function"]
+        kept = [pair for pair, kind in zip(listed, kinds, strict=True) if kind == "function"]
+        homes: dict[str, str | None] = {}
+        for tool, namespace in kept:
+            if homes.setdefault(name := str(tool.get("name")), namespace) != namespace:
+                raise RequestError(f"two namespaces have a tool {name[:50]!r}: rename one", "tools")
+        return kept
 
     def as_chat(self) -> ChatBody:
         shared = {k: v for k, v in (self.model_extra or {}).items() if k in SHARED_FIELDS}

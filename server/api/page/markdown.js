@@ -56,7 +56,7 @@ function list(lines) {
   const node = Object.assign(element(number ? "ol" : "ul"), {start: number});
   while (ITEM.test(lines[0] ?? "") && lines[0].search(/\S/) === indent) {
     const text = lines.shift().replace(ITEM, "");
-    const nested = takeWhile(lines, line => line.search(/\S/) > indent);
+    const nested = takeWhile(lines, line => !line.trim() || line.search(/\S/) > indent);
     node.append(element("li", ...inline(text), ...blocks(nested)));
   }
   return node;

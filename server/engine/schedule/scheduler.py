@@ -94,6 +94,9 @@ class Scheduler(Generic[S]):
             share.is_held = is_held
             self._blocked.clear()
 
+    def active(self) -> list[S]:
+        return [s for s in self.running if not self.shares[s.owner].is_held]
+
     def schedule(self, budget: TokenBudget) -> dict[S, range]:
         """The positions that each sequence computes. Known ones count as computed from now on.
 

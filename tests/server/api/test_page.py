@@ -98,6 +98,12 @@ def test_markdown_is_rendered_and_code_can_be_copied(browser, find, think):
     assert find("#text").get_property("value") == MARKUP
 
 
+def test_code_in_a_list_item_may_hold_a_blank_line(browser, find, think):
+    think("1. Run:\n   ```py\n   a\n\n   b\n   ```\n2. Done\n\nThe end")
+    say(find, "a")
+    assert texts(browser, "pre, li + li, .content > p") == ["a\n\nb", "Done", "The end"]
+
+
 def test_a_reload_keeps_the_chat_the_draft_and_the_settings(browser, find, think, slow_steps):
     think("<think>Hm.</think>" + "b" * 900)
     find("#settings summary").click()

@@ -174,6 +174,7 @@ def test_special_marks_reach_the_parser_and_stop_strings(tiny_copy, script):
         assert ask(client, tools=TOOLS) == ("a", "", BOTH, "tool_calls")
         script("a</tool_call>b<tool_call>c", tokenizer)
         assert ask(client, stop="<tool_call>") == ("", "ab", [], "stop")
+        assert ask(client, stop="<tool_call>user") == ("", "abc", [], "stop")
 
 
 def test_keywords_that_narrow_nothing_are_served(thinker, think):

@@ -48,14 +48,14 @@ def test_a_bad_line_costs_no_other(run, client):
 
 
 def test_a_rerun_goes_on_from_a_torn_line(run, tmp_path, requests):
-    text = "\n".join(line(name) for name in "abcde")
+    text = "\n".join(line(name) for name in "aaabc")
     first = run(text)
     rows = (tmp_path / "out").read_text().splitlines(keepends=True)
     (tmp_path / "out").write_text("".join(rows[:2]) + rows[2][:40])
     requests.clear()
     second = run(line("new") + "\n" + text)
     assert second[:2] == first[:2] and len(requests) == 4
-    assert sorted(result["custom_id"] for result in second) == [*"abcde", "new"]
+    assert sorted(result["custom_id"] for result in second) == [*"aaabc", "new"]
 
 
 def test_files_that_are_not_a_batchs_are_left_alone(run, tmp_path):

@@ -42,6 +42,8 @@ def test_responses_serves_the_tools_that_can_work(thinker, think, caplog):
     [call] = thinker.ok("/v1/responses", input="Hi", tools=tools)["output"]
     assert (call["name"], call["namespace"]) == ("find", "files")
     assert "['custom', 'web_search']" in caplog.text
+    twice = [tools[1], tools[1] | {"name": "web"}]
+    assert "'find'" in thinker.refusal("/v1/responses", input="Hi", tools=twice)["message"]
 
 
 def test_the_bytes_of_a_split_character_join_up(client, script):
