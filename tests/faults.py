@@ -1,11 +1,14 @@
 """Wrong kernels to plant. Each takes the real `forward_cpu`, the op and its arguments."""
 
+import torch
+
 from corelm.ops.activation import SigmoidAndMul, SiluAndMul
 from corelm.ops.attention import PagedAttention
 from corelm.ops.linear import Linear
 from corelm.ops.norms import GemmaRMSNorm, RMSNorm, RMSNormGated
 from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
 from corelm.ops.rotary import RotaryEmbedding
+from corelm.ops.sampler import TokenSampler
 from corelm.ops.vocabulary import VocabHead
 
 
@@ -22,6 +25,10 @@ def wrong_ids(real, op, hidden, top_k, *allowed):
     return logits, ids ^ 1 if top_k else ids
 
 
+def ignores_top_p(real, op, logits, ids, allowed, settings, adjustments):
+    return real(op, logits, ids, allowed, settings.index_fill(1, torch.tensor(2), 1), adjustments)
+
+
 def without_snapshots(real, op, *args):
     *inputs, layout = args
     return real(op, *inputs, layout._replace(snapshots=layout.snapshots.clamp(max=-1)))
@@ -34,6 +41,7 @@ FAULTS = {
     Linear: lambda real, op, x: real(op, x) * (1.1 if len(x) == 1 else 1),
     SiluAndMul: refuses,
     VocabHead: wrong_ids,
+    TokenSampler: ignores_top_p,
 }
 HYBRID_FAULTS = {
     GemmaRMSNorm: FAULTS[RMSNorm],
@@ -45,5 +53,6 @@ HYBRID_FAULTS = {
 
 
 def plant(monkeypatch, op_class):
+    monkeypatch.setattr("corelm.model.check.at_start.FALLBACKS", {})  # the fault is in every level
     real, fault = op_class.forward_cpu, (FAULTS | HYBRID_FAULTS)[op_class]
     monkeypatch.setattr(op_class, "forward_cpu", lambda *args: fault(real, *args))

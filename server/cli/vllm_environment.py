@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-from contextlib import suppress
 
 from corelm.configs.errors import StartError
 from corelm.configs.machine import Machine
@@ -49,9 +48,12 @@ def read_environment(flags: argparse.Namespace) -> None:
 
 def _bind_cores() -> int:
     """Keeps the process on the cores listed, and returns how many it got."""
-    if cpus := listed_cpus():
-        with suppress(OSError):  # pinning the threads will fail too, and say so
+    try:
+        if cpus := listed_cpus():
             os.sched_setaffinity(0, cpus)
+    except OSError as error:
+        logger.warning("Ignoring VLLM_CPU_OMP_THREADS_BIND: %s.", error)
+        return 0
     return len(cpus)
 
 

@@ -8,6 +8,7 @@ from corelm.ops.custom_op import CustomOp
 from corelm.ops.formats.packed import PackedWeight
 from corelm.ops.linear import Linear
 from corelm.ops.norms import RMSNorm
+from corelm.ops.runtime.isa import FALLBACKS, choose_level
 from corelm.ops.runtime.kernels import load_kernels
 from corelm.ops.vocabulary import VocabHead
 from corelm.server.cli import check
@@ -52,9 +53,18 @@ def test_a_wrong_helper_of_a_codebook_is_caught(tiny, monkeypatch, caplog, isa, 
     assert ("WRONG KERNEL: linear" in caplog.text) == (kernel == "codes_to_panels")
 
 
+def test_a_wrong_level_that_has_a_fallback_gives_way_to_it(tiny, monkeypatch, caplog):
+    if (level := choose_level("auto")) == "portable":
+        pytest.skip("no level lies below this one")
+    monkeypatch.setitem(FALLBACKS, level, "portable")
+    monkeypatch.setattr(load_kernels(level, False), "integer_linear", lambda out, *_: out.zero_())
+    head = eager(tiny, quantization="int8")._engine.runner.model.lm_head
+    assert head.kernels.level == "portable" and "The level portable runs instead" in caplog.text
+
+
 def test_without_the_check_packed_reads_give_wrong_numbers(tiny, monkeypatch):
     plant(monkeypatch, RMSNorm)
-    monkeypatch.setattr("corelm.model.start.check_kernels", lambda plan: [])
+    monkeypatch.setattr("corelm.model.check.at_start.check_kernels", lambda plan: [])
     with pytest.raises(AssertionError):
         assert_matches_transformers(tiny)
 

@@ -82,15 +82,19 @@ def last_line(*words, env, most_file_bytes=resource.RLIM_INFINITY):
     return done.stderr.splitlines()[-1]
 
 
-def test_each_fault_then_a_sound_download(hub, tmp_path):
+def test_each_fault_then_a_sound_download(local_hub, tmp_path, monkeypatch):
+    hub, cache = local_hub, str(tmp_path / "hub")
+    lines = {"unknown": "check the name", "gated": "gated", "empty": "no config", "cut": "again"}
+    template = f"http://127.0.0.1:{free_port()}" + "/{repo_id}/resolve/{revision}/{filename}"
+    with monkeypatch.context() as patch, pytest.raises(StartError, match="cannot reach"):
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        find_model("some/model", None, cache)
+    for hub.fault, named in lines.items():
+        with pytest.raises(StartError, match=named):
+            find_model("some/model", None, cache)
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
     words = "some/model", "--enforce-eager"
-    unreachable = env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
-    assert "cannot reach" in last_line(*words, env=unreachable)
-    lines = {"unknown": "check the name", "gated": "gated", "empty": "no config", "cut": "again"}
-    for hub.fault, named in lines.items():
-        assert named in last_line(*words, env=env)
     hub.fault = None
     # A limit on the size of files stands in for a full disk.
     assert "--download-dir" in last_line(*words, env=env, most_file_bytes=30000)

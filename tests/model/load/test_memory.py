@@ -90,6 +90,7 @@ def test_what_was_chosen_is_used_and_logged(tiny, monkeypatch, caplog, given, th
 
 def test_a_check_that_cannot_fit_is_refused(tiny, monkeypatch):
     monkeypatch.setattr(Machine, "free_memory", lambda _: 384 * MIB + 200_000)
+    monkeypatch.setattr("corelm.model.load.memory.logits_bytes", lambda _: 0)  # as serving fits
     with pytest.raises(SystemExit, match="in float32: allow 1 MiB more"):
         main(["check", str(tiny), "--enforce-eager"])
 

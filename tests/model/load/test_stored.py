@@ -67,7 +67,7 @@ def test_the_weights_are_those_of_the_specification(weights):
         (layer.mlp.down_proj, [f"{mlp}.down_proj"]),
     ):
         expected = torch.cat([weights[f"{name}.weight"] for name in names])
-        torch.testing.assert_close(op.weight.rows(torch.arange(len(expected))), expected)
+        torch.testing.assert_close(op.weight.rows(torch.arange(len(expected)).int()), expected)
 
 
 def test_it_runs_as_transformers_does_on_those_weights(weights, tmp_path, isa):

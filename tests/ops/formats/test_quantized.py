@@ -42,6 +42,6 @@ def test_what_a_heads_rows_share_costs_no_precision(isa):
         head = build.vocab_head(OpConfig(isa), weight, 8)
         logits, exact = head(hidden, 0)[0], hidden @ weight.T
         assert (logits - exact).norm() < 0.05 * exact.norm()  # penalties need the level itself
-        assert (head.weight.rows(torch.arange(500)) - weight).abs().max() < 0.1
+        assert (head.weight.rows(torch.arange(500).int()) - weight).abs().max() < 0.1
         errors.append((logits - exact).std(dim=1).mean())
     assert errors[1] < 1.1 * errors[0]

@@ -134,7 +134,7 @@ def test_vllms_variables(monkeypatch, caplog):
         ["k"],
         2 << 30,
     )
-    assert masks == [{core, core + 1, core + 2, 9}]
+    assert [*map(set, masks)] == [{core, core + 1, core + 2, 9} & os.sched_getaffinity(0)]
     assert "Ignoring VLLM_USE_V1" in caplog.text
 
 

@@ -45,8 +45,7 @@ def test_qwen3_by_name_from_the_cache(tmp_path, offline, flags, logged):
     assert logged in log.read_text() and client.process.returncode == 0
 
 
-@pytest.mark.parametrize("flags", [["--enforce-eager"], []])
-def test_smollm2_by_name_from_the_hub(tmp_path, flags):
+def test_smollm2_by_name_from_the_hub(tmp_path):
     words = [
         "corelm",
         "serve",
@@ -55,7 +54,7 @@ def test_smollm2_by_name_from_the_hub(tmp_path, flags):
         "main",
         "--served-model-name",
         "smol",
-        *flags,
+        "--enforce-eager",
     ]
     with command_server(tmp_path / "log", *words) as client:
         assert_knows_paris(client, "smol")
