@@ -28,11 +28,23 @@ def draw_sweeps(panels: list[Axes], servers: Figures) -> None:
 
 
 def draw_quality(panels: list[Axes], servers: Figures) -> None:
+    """A server's name is its engine, a space, and its setting."""
+    colours: dict[str, str] = {}
     for panel, workload in zip(panels, ("decode", "prefill"), strict=True):
         for server, figures in servers.items():
             if "kl" in figures and workload in figures:
                 marker = "o" if server.startswith("corelm") else "s"
-                panel.plot(figures["kl"], figures[workload], marker, label=server)
+                point, (engine, _, setting) = (
+                    (figures["kl"], figures[workload]),
+                    server.partition(" "),
+                )
+                colour = colours.setdefault(engine, f"C{len(colours)}")
+                label = None if engine in panel.get_legend_handles_labels()[1] else engine
+                panel.plot(*point, marker, color=colour, label=label)
+                panel.annotate(
+                    setting, point, (0, 5), textcoords="offset points", ha="center", size=7
+                )
+        panel.margins(x=0.12)
         panel.set(xscale="log", xlabel="KL from float32", ylabel=f"{workload}, tokens a second")
 
 
