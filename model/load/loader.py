@@ -61,7 +61,7 @@ class Loader:
         *table, head_table = self.read_tables(model, vocab_size)
         model.lm_head.load(head_table)
         if self.plan.weight_bits and not self.plan.is_prequantized:
-            quantizing.quantize_head(model.lm_head, model.norm, self.plan.weight_bits)
+            quantizing.quantize_head(model.lm_head, model.norm)
         self.prepare_kernels(model.lm_head)
         embedding = self._embedding(table[0], model.lm_head) if table else model.lm_head.weight
         model.embed_tokens.load(embedding)

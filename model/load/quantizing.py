@@ -49,12 +49,10 @@ def quantize_layer(layer: Layer, hidden_size: int, bits: int | None) -> None:
             op.cache.balance = estimator.kv_balances.get(op, op.cache.balance)
 
 
-def quantize_head(head: VocabHead, final_norm: RMSNorm, bits: int) -> None:
+def quantize_head(head: VocabHead, final_norm: RMSNorm) -> None:
     assert isinstance(head.weight, PlainWeight)
     sizes = final_norm.weight.abs()
-    head.weight = rounded = round_head(head.kernels, head.weight.tensor, sizes)
-    if bits == 8:  # the usual rule would add a tenth to so small a KL
-        rounded.margin, rounded.most_panels = 15.0, 2560
+    head.weight = round_head(head.kernels, head.weight.tensor, sizes)
 
 
 class SizeEstimator:
