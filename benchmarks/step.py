@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from typing import Any
 
+from corelm.configs.machine import Machine
 from corelm.server.api.http.service import Service
 from corelm.server.api.http.transport.listener import bind_tcp
 from corelm.server.api.server import Server
@@ -83,6 +84,7 @@ def report(title: str, spent: dict[str, float], threads: int) -> None:
 
 def main() -> None:
     flags = parse_flags(serve_parser(), sys.argv[1:])
+    flags.threads = flags.threads or Machine().threads()  # a fixed number, which no tuner lowers
     worker, listener = EngineWorker(engine_config(flags)), bind_tcp("127.0.0.1", 0)
     listener.listen()
     server = Server(Service(worker, api_config(flags)))
