@@ -51,7 +51,7 @@ endfunction()
 
 set(CMAKE_CXX_STANDARD 20)
 include_directories(ops/csrc)
-set(NO_PRODUCTS pointwise recurrent runtime sampling)
+set(NO_PRODUCTS experts pointwise recurrent runtime sampling)
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -36,6 +36,7 @@ class EngineConfig:
     )
     kv_cache_dtype: str = flag("auto", "auto (as --dtype), bfloat16 or int8", type=str.lower)
     speculative_config: Mapping[str, Any] | None = flag(None, f"speculative decoding, as {EXAMPLE}")
+    pooler_config: Mapping[str, Any] | None = flag(None, "embed with any model; {} will do")
     enforce_eager: bool = flag(False, "run our C++ ops, without torch.compile")
     compilation_config: Mapping[str, Any] = flag(
         {}, 'which ops run in C++, as {"custom_ops": ["none", "+rms_norm"]}', short="-cc"

@@ -19,3 +19,7 @@ def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [type(error).__name__]
     # A line that ends in a colon only introduces the cause.
     return " ".join(line.strip() for line in lines[: 2 if lines[0].endswith(":") else 1])
+
+
+def not_implemented(option: str) -> StartError:
+    return StartError(f"config.json asks for {option}, which is not implemented")

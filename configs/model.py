@@ -1,25 +1,30 @@
 """A model's config.json, turned once into the numbers that every family needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from corelm.configs.errors import StartError
+from corelm.configs.errors import StartError, not_implemented
+from corelm.configs.rope_scaling import scaled_rope
 
-ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 POSITIVE_KEYS = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"}
 POSITIVE_KEYS |= {"num_attention_heads", "num_key_value_heads", "max_position_embeddings"}
 # The keys of config.json that ModelConfig takes care of.
 COMMON_KEYS = POSITIVE_KEYS | {"head_dim", "layer_types", "rms_norm_eps", "rope_parameters"}
-COMMON_KEYS |= {"tie_word_embeddings", "eos_token_id"}
+COMMON_KEYS |= {"tie_word_embeddings", "eos_token_id", "sliding_window"}
 
 
 class Rope(NamedTuple):
     frequencies: tuple[float, ...]
     gain: float  # multiplies cos and sin
     max_positions: int
+    short: tuple[int, tuple[float, ...]] = 0, ()  # other frequencies, for contexts up to this long
+
+    def up_to(self, length: int) -> "Rope":
+        return Rope(
+            self.short[1] if length <= self.short[0] else self.frequencies, self.gain, length
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,14 +41,14 @@ class ModelConfig:
     tied_head: bool
     rope: Rope
     eos_token_ids: tuple[int, ...]
+    window: int  # the tokens that a sliding layer sees, or 0 for all
+    layer: int = 0  # its index, in a config from `layer_configs`
 
     @classmethod
     def from_transformers(cls, source: Any) -> "ModelConfig":
         heads, kv_heads = source.num_attention_heads, source.num_key_value_heads
-        values = {key: getattr(source, key, None) for key in POSITIVE_KEYS}
-        for key, value in (values | {"rope_theta": source.rope_parameters["rope_theta"]}).items():
-            if value is not None and not (isinstance(value, int | float) and value > 0):
-                raise StartError(f"config.json: {key} must be a number above 0, not {value!r}")
+        for key in POSITIVE_KEYS:
+            _require_positive(key, getattr(source, key, None))
         if source.rms_norm_eps < 0:
             raise StartError("config.json: rms_norm_eps must be at least 0")
         if heads % kv_heads:
@@ -51,30 +56,41 @@ class ModelConfig:
                 "a num_attention_heads that is no multiple of num_key_value_heads"
             )
         head_size = getattr(source, "head_dim", None) or source.hidden_size // heads
-        layer_types = getattr(source, "layer_types", None)
+        declared = {field.name for field in fields(source)}
+        window = source.sliding_window if "sliding_window" in declared else None
+        alike = ["sliding_attention" if window else "full_attention"] * source.num_hidden_layers
+        if "sliding_attention" in (layer_types := getattr(source, "layer_types", None) or alike):
+            _require_positive("sliding_window", window or 0)
         return cls(
             source=source,
             vocab_size=source.vocab_size,
             hidden_size=source.hidden_size,
-            intermediate_size=source.intermediate_size,
-            layer_types=tuple(layer_types or ["full_attention"] * source.num_hidden_layers),
+            intermediate_size=getattr(source, "intermediate_size", 0),
+            layer_types=tuple(layer_types),
             num_heads=heads,
             num_kv_heads=kv_heads,
             head_size=head_size,
             norm_eps=source.rms_norm_eps,
             tied_head=source.tie_word_embeddings,
-            rope=_rope(source, head_size),
+            rope=read_rope(source, head_size),
             eos_token_ids=eos_token_ids(source.eos_token_id, "config.json"),
+            window=window if "sliding_attention" in layer_types else 0,
         )
+
+    def layer_configs(self) -> list["ModelConfig"]:
+        return [
+            replace(self, layer=index, window=self.window * (kind == "sliding_attention"))
+            for index, kind in enumerate(self.layer_types)
+        ]
+
+    def require_positive(self, *keys: str) -> None:
+        for key in keys:
+            _require_positive(key, getattr(self.source, key))
 
     def require(self, key: str, *implemented: Any) -> None:
         """Refuses any other value of a key in config.json."""
         if (value := getattr(self.source, key)) not in implemented:
             raise not_implemented(f"{key} {value}")
-
-
-def not_implemented(option: str) -> StartError:
-    return StartError(f"config.json asks for {option}, which is not implemented")
 
 
 def eos_token_ids(value: Any, file: str) -> tuple[int, ...]:
@@ -85,23 +101,22 @@ def eos_token_ids(value: Any, file: str) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def _rope(source: Any, head_size: int) -> Rope:
-    settings, positions = source.rope_parameters, int(source.max_position_embeddings)
-    kind, size = settings["rope_type"], int(head_size * settings.get("partial_rotary_factor", 1))
-    if kind not in ROPE_TYPES:
-        raise not_implemented(f"rope_type {kind}")
+def read_rope(source: Any, head_size: int, layer_type: str = "full_attention") -> Rope:
+    """A family may have settings for each type of layer."""
+    own_type = layer_type if layer_type in source.rope_parameters else None
+    settings = source.rope_parameters.get(layer_type, source.rope_parameters)
+    _require_positive("rope_theta", settings["rope_theta"])
+    size = int(head_size * settings.get("partial_rotary_factor", 1))
     if size % 2 or not 0 < size <= head_size:
         raise not_implemented(
             f"rotating {size} of {head_size} features (head_dim, partial_rotary_factor)"
         )
-    if kind == "default":
-        exponents = torch.arange(0, size, 2).float() / size
-        frequencies, gain = 1.0 / settings["rope_theta"] ** exponents, 1.0
-    else:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](source)
-    if kind == "linear":
-        positions = int(positions * settings["factor"])
-    elif kind == "yarn" and settings.get("factor"):
-        stretched = int(settings["original_max_position_embeddings"] * settings["factor"])
-        positions = max(positions, stretched)
-    return Rope(tuple(frequencies.tolist()), gain, positions)
+    if settings["rope_type"] != "default":
+        return Rope(*scaled_rope(source, settings, own_type))
+    frequencies = 1.0 / settings["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+    return Rope(tuple(frequencies.tolist()), 1.0, int(source.max_position_embeddings))
+
+
+def _require_positive(key: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, int | float) and value > 0):
+        raise StartError(f"config.json: {key} must be a number above 0, not {value!r}")

@@ -53,7 +53,7 @@ class CausalLM(Layer):
     # ModelConfig takes care of, one that the family implements, or one that changes nothing.
     implemented_keys: ClassVar[set[str]] = set()
     harmless_keys: ClassVar[set[str]] = set()
-    layer_types: ClassVar[set[str]] = {"full_attention"}
+    layer_types: ClassVar[set[str]] = {"full_attention", "sliding_attention"}
     tensor_prefixes: ClassVar[tuple[str, ...]] = ("model",)  # the first that a checkpoint has
     skipped_tensors: ClassVar[tuple[str, ...]] = ()  # by the start of their names
 

@@ -38,9 +38,9 @@ def start_unchecked(plan: ModelPlan) -> CausalLM:
 
 
 def _eager_if_needed(plan: ModelPlan) -> ModelPlan:
-    """The native form of an op with a cache loops over sequences, and cannot be compiled."""
+    """A native form that loops over sequences or over experts cannot be compiled."""
     for op in plan.declare().walk():
-        if isinstance(op, CustomOp) and op.cache_spec and not op.uses_kernel:
+        if isinstance(op, CustomOp) and (op.cache_spec or op.sparse_weights) and not op.uses_kernel:
             logger.warning("Native %s cannot be compiled, so the model runs eagerly.", op.name)
             return replace(plan, ops=replace(plan.ops, compiled=False))
     return plan
@@ -50,7 +50,7 @@ def _log_dispatch(model: CausalLM, plan: ModelPlan) -> None:
     runners: dict[str, set[str]] = {}
     for op in model.walk():
         if isinstance(op, CustomOp):
-            in_graph = plan.ops.compiled and op not in (model.norm, *model.lm_head.walk())
+            in_graph = plan.ops.compiled and op.path.startswith("layers.")
             native = "Inductor" if in_graph else "native torch"
             runners.setdefault(f"C++ {plan.ops.isa}" if op.uses_kernel else native, set()).add(
                 op.name

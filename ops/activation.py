@@ -22,16 +22,3 @@ class SiluAndMul(CustomOp):
         out = self.kernels.empty(x.shape[0], x.shape[1] // 2)
         self.kernels.silu_and_mul(out, x)
         return out
-
-
-@CustomOp.register("sigmoid_and_mul")
-class SigmoidAndMul(CustomOp):
-    """x * sigmoid(gate)."""
-
-    def forward_native(self, x: Tensor, gate: Tensor) -> Tensor:
-        return x / (1 + (-gate).exp())
-
-    def forward_cpu(self, x: Tensor, gate: Tensor) -> Tensor:
-        out = self.kernels.empty(x.shape)
-        self.kernels.sigmoid_and_mul(out, x, gate)
-        return out

@@ -18,49 +18,66 @@ class PagedAttention(CustomOp):
     """Stores a batch's keys and values in this layer's cache, then attends to what is stored.
 
     Query, key and value are [tokens, heads, head_size]; the result is [tokens, heads * head_size].
+    With a `window`, a query sees only so many tokens, its own included.
     """
 
     kernel_in_both_modes = True
     cache: KVCache
 
     def __init__(
-        self, ops: OpConfig, kv_heads: int, head_size: int, scale: float | None = None
+        self,
+        ops: OpConfig,
+        kv_heads: int,
+        head_size: int,
+        scale: float | None = None,
+        window: int = 0,
     ) -> None:
         super().__init__(ops)
-        self.cache_spec = KVSpec(kv_heads, head_size)
-        self.scale = scale or head_size**-0.5
+        self.cache_spec = KVSpec(kv_heads, head_size, window)
+        self.scale, self.window = scale or head_size**-0.5, window
         self._multiplies_in_bfloat16 = ops.multiplies_in_bfloat16
 
     @property
     def rounds_to_bfloat16(self) -> bool:
         return self._multiplies_in_bfloat16 and self.cache.data.dtype == torch.bfloat16
 
+    @property
+    def tolerance(self) -> float:
+        """Softmax weights in bfloat16 meet values that may cancel."""
+        return 3e-2 if self.rounds_to_bfloat16 else super().tolerance
+
     def forward_native(
         self, query: Tensor, key: Tensor, value: Tensor, layout: BatchLayout
     ) -> Tensor:
-        sequences = [(rows, layout.block_tables[index]) for index, rows in layout.sequences()]
+        pages, tables = self.cache.pages, layout.block_tables
+        tables = pages[tables] if len(pages) else tables
+        sequences = [(rows, tables[index]) for index, rows in layout.sequences()]
         for rows, table in sequences:
             positions = layout.positions[rows]
             new = torch.stack([key[rows], value[rows]], dim=2)
             self.cache.store(table[positions // BLOCK_SIZE], positions % BLOCK_SIZE, new)
         out = query.new_empty(query.shape)
         for rows, table in sequences:
-            past = torch.arange(int(layout.positions[rows][-1]) + 1)
+            positions, window = layout.positions[rows, None], self.window or 2**30
+            past = torch.arange(max(0, int(positions[0]) + 1 - window), int(positions[-1]) + 1)
             stored = self.cache.fetch(table[past // BLOCK_SIZE], past % BLOCK_SIZE)
-            out[rows] = self._attend(query[rows], stored, past > layout.positions[rows, None])
+            out[rows] = self._attend(
+                query[rows], stored, (past > positions) | (past <= positions - window)
+            )
         return out.flatten(1)
 
     def forward_cpu(self, query: Tensor, key: Tensor, value: Tensor, layout: BatchLayout) -> Tensor:
         out = self.kernels.empty(query.shape[0], query.shape[1] * query.shape[2])
         cache = self.cache.data, self.cache.scales, self.cache.balance
         places = layout.positions, layout.starts, layout.block_tables
-        self.kernels.paged_attention(out, *cache, query, key, value, *places, self.scale)
+        options = self.cache.pages, self.scale, self.window
+        self.kernels.paged_attention(out, *cache, query, key, value, *places, *options)
         return out
 
-    def _attend(self, query: Tensor, stored: Tensor, is_future: Tensor) -> Tensor:
+    def _attend(self, query: Tensor, stored: Tensor, is_hidden: Tensor) -> Tensor:
         keys, values = stored.unbind(2)  # [past, kv_heads, head_size]
         query = query.bfloat16().float() if self.rounds_to_bfloat16 else query
         groups = query.unflatten(1, (keys.shape[1], -1))
         scores = torch.einsum("thgd,phd->hgtp", groups, keys) * self.scale
-        weights = scores.masked_fill(is_future, -math.inf).softmax(dim=-1)
+        weights = scores.masked_fill(is_hidden, -math.inf).softmax(dim=-1)
         return torch.einsum("hgtp,phd->thgd", weights, values).flatten(1, 2)

@@ -50,6 +50,11 @@ class CustomOp(Layer):
     def forward_cpu(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward_native(*args, **kwargs)
 
+    @property
+    def tolerance(self) -> float:
+        """How far the forms may differ, by sums in another order, as a share of a row's largest."""
+        return 5e-4 if self.kernel_in_both_modes else 1e-5
+
     @classmethod
     def has_kernel(cls) -> bool:
         return cls.forward_cpu is not CustomOp.forward_cpu

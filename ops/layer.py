@@ -11,7 +11,7 @@ class Parameter(NamedTuple):
     """A tensor of the checkpoint. Parameters with the same key are stacked along the first axis."""
 
     key: str  # the keyword under which `Layer.load` gets it
-    name: str  # in the checkpoint; {self} and {parent} stand for the layer's path and its parent's
+    name: str  # in the checkpoint; {self}, {parent} and {outside} the decoder stand for paths
     shape: tuple[int, ...]
     is_matrix: bool = False  # `load` gets a matrix as a Weight, in the format of the settings
 
@@ -21,6 +21,7 @@ class KVSpec(NamedTuple):
 
     kv_heads: int
     head_size: int
+    window: int = 0  # if set, only so many of the latest tokens are needed
 
 
 class StateSpec(NamedTuple):
@@ -39,6 +40,7 @@ class Layer:
     parameters: tuple[Parameter, ...] = ()
     cache_spec: KVSpec | StateSpec | None = None
     cache: Any
+    sparse_weights = 0  # how many it has beside its parameters, of which a token uses only some
 
     def __call__(self, *args: Any) -> Any:
         return self.forward(*args)

@@ -14,6 +14,7 @@ class Linear(CustomOp):
     """x @ weight.T + bias, from [tokens, inputs] to [tokens, outputs]."""
 
     kernel_in_both_modes = True
+    may_be_quantized = True
 
     def __init__(self, ops: OpConfig, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(ops)

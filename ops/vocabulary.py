@@ -40,7 +40,7 @@ class VocabHead(CustomOp):
         super().__init__(ops.uncompiled())
         self.sampler = TokenSampler(ops.uncompiled())
         self.vocab_size, self.hidden_size = vocab_size, hidden_size
-        self.declare_matrix(vocab_size, hidden_size, name="lm_head.weight")
+        self.declare_matrix(vocab_size, hidden_size, name="{outside}lm_head.weight")
 
     def load(self, weight: Weight) -> None:
         self.weight, self.vocab_size = weight, weight.outputs

@@ -36,6 +36,7 @@ TINY = {
     "bos_token_id": 256,
     "eos_token_id": 257,
 }
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
 OWN_SIZES = {
     "qwen3": {"head_dim": 16},
     "qwen3_5_text": {
@@ -46,7 +47,20 @@ OWN_SIZES = {
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 16,
     },
+    "gemma3_text": {
+        "head_dim": 20,
+        "sliding_window": 50,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "phi3": {"pad_token_id": 0},
+    "smollm3": {"pad_token_id": 0, "no_rope_layer_interval": 2},
+    "qwen3_moe": EXPERTS,
 }
+OWN_SIZES["qwen3_5_moe_text"] = (
+    OWN_SIZES["qwen3_5_text"]
+    | EXPERTS
+    | {"shared_expert_intermediate_size": 21, "num_hidden_layers": 4}
+)
 
 
 def byte_tokenizer():

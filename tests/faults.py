@@ -2,13 +2,16 @@
 
 import torch
 
-from corelm.ops.activation import SigmoidAndMul, SiluAndMul
+from corelm.ops.activation import SiluAndMul
 from corelm.ops.attention import PagedAttention
+from corelm.ops.experts import Experts
+from corelm.ops.gates import GeluAndMul, RMSNormGated, SigmoidAndMul
 from corelm.ops.linear import Linear
-from corelm.ops.norms import GemmaRMSNorm, RMSNorm, RMSNormGated
+from corelm.ops.norms import RMSNorm
 from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
 from corelm.ops.rotary import RotaryEmbedding
 from corelm.ops.sampler import TokenSampler
+from corelm.ops.scaling import GemmaRMSNorm, Scale
 from corelm.ops.vocabulary import VocabHead
 
 
@@ -34,6 +37,11 @@ def without_snapshots(real, op, *args):
     return real(op, *inputs, layout._replace(snapshots=layout.snapshots.clamp(max=-1)))
 
 
+def ignores_the_window(real, op, *args):
+    op.window = 0
+    return real(op, *args)
+
+
 FAULTS = {
     RMSNorm: lambda real, op, x, *residual: real(op, as_if_packed(x), *residual),
     PagedAttention: lambda real, op, q, k, v, layout: real(op, q, k, as_if_packed(v), layout),
@@ -50,9 +58,15 @@ HYBRID_FAULTS = {
     CausalConv1d: lambda real, op, x, layout: real(op, as_if_packed(x), layout),
     GatedDeltaRule: without_snapshots,
 }
+FAMILY_FAULTS = {
+    Experts: lambda real, op, x, logits: real(op, x, logits.roll(1, 1)),
+    GeluAndMul: lambda real, op, x: SiluAndMul.forward_cpu(op, x),
+    Scale: lambda real, op, x: x,
+    PagedAttention: ignores_the_window,
+}
 
 
-def plant(monkeypatch, op_class):
+def plant(monkeypatch, op_class, faults=FAULTS | HYBRID_FAULTS):
     monkeypatch.setattr("corelm.model.check.at_start.FALLBACKS", {})  # the fault is in every level
-    real, fault = op_class.forward_cpu, (FAULTS | HYBRID_FAULTS)[op_class]
+    real, fault = op_class.forward_cpu, faults[op_class]
     monkeypatch.setattr(op_class, "forward_cpu", lambda *args: fault(real, *args))

@@ -17,7 +17,9 @@ SCORED = 255  # the last tokens of a window, as in llama-perplexity
 @torch.inference_mode()
 def transformers_logprobs(model: str, windows: list[list[int]], dtype: torch.dtype) -> torch.Tensor:
     """Of each token after a window's first."""
-    network: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    network: Any = AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, experts_implementation="eager"
+    )
     parts = []
     for ids in map(torch.tensor, windows):
         logprobs = network(ids[None]).logits[0, :-1].float().log_softmax(dim=-1)

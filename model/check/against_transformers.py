@@ -114,20 +114,27 @@ def _transformers_logits(
     plan: ModelPlan, dtype: torch.dtype, prompt: Sequence[int], rows: int
 ) -> Tensor:
     config = deepcopy(plan.config.source)
+    config.tie_word_embeddings |= not plan.prefix
+    options = {"dtype": dtype, "experts_implementation": "eager"}  # which takes any width
     model: Any
     if plan.is_prequantized:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = AutoModelForCausalLM.from_config(config, **options).eval()
         _load_restored_weights(model, plan)
     else:
-        model = AutoModelForCausalLM.from_pretrained(plan.folder, config=config, dtype=dtype)
+        renamed = {r"^language_model\.": ""}  # the text model inside Gemma 3
+        if plan.prefix == "model.language_model.":
+            renamed = {r"^model\.language_model\.": "model."}
+        model = AutoModelForCausalLM.from_pretrained(
+            plan.folder, config=config, key_mapping=renamed, **options
+        )
     return model(torch.tensor([prompt]), logits_to_keep=rows).logits[0]
 
 
 def _load_restored_weights(theirs: Any, plan: ModelPlan) -> None:
     """transformers cannot read our format, so it gets the weights that the codes stand for."""
-    prefix, ours = Loader(plan).prefix, plan.checkpoint
-    if stored.has_matrix(ours, "lm_head.weight"):  # a stored head overrules a config that ties it
+    [head] = Loader(plan).shapes_of(plan.declare().lm_head, "weight")
+    if stored.has_matrix(plan.checkpoint, head):  # a stored head overrules a config that ties it
         theirs.lm_head.weight = torch.nn.Parameter(torch.empty_like(theirs.lm_head.weight))
     for name, parameter in theirs.named_parameters():
-        own_name = prefix + name.removeprefix("model") if name.startswith("model.") else name
-        parameter.data.copy_(stored.restore(ours, own_name, tuple(parameter.shape)))
+        own = plan.prefix + name.removeprefix("model.") if name.startswith("model.") else head
+        parameter.data.copy_(stored.restore(plan.checkpoint, own, tuple(parameter.shape)))

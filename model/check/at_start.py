@@ -13,11 +13,11 @@ from corelm.configs.ops import OpConfig
 from corelm.model.check.kernels import Comparison, compare_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.loader import load_sample
-from corelm.model.load.memory import CachePlan
+from corelm.model.load.memory import CachePlan, Pages
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.model.run.replay import HeadInputs, Replayer
-from corelm.ops.formats.scanned_head import ScannedHead
+from corelm.ops.formats.scanned_head import Rescoring, ScannedHead
 from corelm.ops.runtime.isa import FALLBACKS
 from corelm.ops.runtime.tape import NotReplayableError
 from corelm.ops.sampler import Draw
@@ -25,7 +25,7 @@ from corelm.ops.vocabulary import NO_MASK
 
 logger = logging.getLogger(__name__)
 
-PROBE_VOCABULARY = 1000
+PROBE_VOCABULARY, PROBE_WINDOW = 1000, 20
 
 
 def sound_ops(plan: ModelPlan) -> OpConfig:
@@ -39,7 +39,10 @@ def sound_ops(plan: ModelPlan) -> OpConfig:
 def check_kernels(plan: ModelPlan) -> list[str]:
     """Runs a layer of each structure and a part of the head. Returns the names of the wrong ops."""
     vocabulary = min(PROBE_VOCABULARY, plan.config.vocab_size)
-    probe = replace(plan, cache=CachePlan(blocks=3, slots=3, max_len=2 * BLOCK_SIZE))
+    pages = Pages(3, torch.tensor([1, 2, 0], dtype=torch.int32))
+    cache = CachePlan(blocks=3, slots=3, max_len=2 * BLOCK_SIZE, pages=pages)
+    config = replace(plan.config, window=min(plan.config.window, PROBE_WINDOW))
+    probe = replace(plan, cache=cache, config=config)
     tokens = [(37 * i + 11) % vocabulary for i in range(BLOCK_SIZE + 4)]
     # Several tokens expose strides; blocks out of order, paging; one token, the decode path.
     prefill = [
@@ -69,7 +72,9 @@ def check_kernels(plan: ModelPlan) -> list[str]:
 def _load_probe(plan: ModelPlan, vocab_size: int) -> CausalLM:
     model = load_sample(plan, vocab_size)
     if isinstance(head := model.lm_head.weight, ScannedHead):
-        head.least_panels, head.most_panels = 2, 16  # only a part is rescored, as in the whole head
+        head.rule = Rescoring(
+            2, 16, head.rule.margin
+        )  # only a part is rescored, as in the whole head
     return model
 
 

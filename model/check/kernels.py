@@ -49,11 +49,13 @@ def compare_ops(
 
     def run_both(op: CustomOp, *args: Any) -> Any:
         expected = op.forward_native(*args)
-        if op.kernel_runs_under(plan.ops.uncompiled() if op is native.norm else plan.ops):
+        if op.kernel_runs_under(
+            plan.ops if op.path.startswith("layers.") else plan.ops.uncompiled()
+        ):
             # An op that the loader cannot reach has no weights or cache, so it is its own twin.
             comparisons.append(compare_call(twins.get(op, op), args, expected))
             if isinstance(op, PagedAttention) and (excess := _score_excess(op, *args[:2])) > 1:
-                comparisons[-1] = replace(comparisons[-1], tolerance=tolerance(op) * excess)
+                comparisons[-1] = replace(comparisons[-1], tolerance=op.tolerance * excess)
                 args = _scaled_in_its_strides(args[0], 1 / excess), *args[1:]
                 comparisons.append(compare_call(twins[op], args, op.forward_native(*args)))
         return expected
@@ -61,7 +63,7 @@ def compare_ops(
     head = native.lm_head
     if head.kernel_runs_under(plan.ops):
         token_ids = flatten(steps[0])[0]
-        error = relative_error(checked.embed_tokens(token_ids), native.embed_tokens(token_ids))
+        error = relative_error(*(m.embed_tokens.weight.rows(token_ids) for m in (checked, native)))
         comparisons.append(Comparison(head.name, "embed_tokens", error, 0))
     with intercept_ops(run_both):
         for chunks in steps:
@@ -86,7 +88,7 @@ def _varied_draws(rows: int, vocab_size: int) -> tuple[Tensor, Tensor]:
 
 
 def compare_call(twin: CustomOp, args: Any, expected: Any) -> Comparison:
-    allowed, where = tolerance(twin), twin.path or type(twin).__name__
+    allowed, where = twin.tolerance, twin.path or type(twin).__name__
     try:
         actual = twin.forward_cpu(*args)
     except Exception as error:  # a kernel that refuses a layout is as unusable as a wrong one
@@ -116,13 +118,6 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     difference = (actual - expected).nan_to_num(0, 0, 0).abs()
     scale = expected.nan_to_num(0, 0, 0).abs().amax(dim=-1, keepdim=True)
     return float((difference / scale.clamp(min=1e-30)).max())
-
-
-def tolerance(op: CustomOp) -> float:
-    """For sums in another order; or for softmax weights in bfloat16, on values that may cancel."""
-    if isinstance(op, PagedAttention) and op.rounds_to_bfloat16:
-        return 3e-2
-    return 5e-4 if op.kernel_in_both_modes else 1e-5
 
 
 def _score_excess(op: PagedAttention, query: Tensor, key: Tensor) -> float:

@@ -4,15 +4,13 @@ from torch import Tensor
 
 from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig
-from corelm.model.families.qwen3 import DecoderLayer, SwiGLU
+from corelm.model.families.qwen3 import DecoderLayer, Qwen3, SwiGLU
 from corelm.model.layers import CausalLM
 from corelm.ops.attention import PagedAttention
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
 from corelm.ops.linear import FusedLinear, Linear
-from corelm.ops.norms import RMSNorm
 from corelm.ops.rotary import RotaryEmbedding
-from corelm.ops.vocabulary import Embedding, VocabHead
 
 
 class LlamaAttention(Layer):
@@ -23,7 +21,7 @@ class LlamaAttention(Layer):
             ops, hidden, qkv_bias, q_proj=q_size, k_proj=kv_size, v_proj=kv_size
         )
         self.rotary_emb = RotaryEmbedding(ops, head_size, config.rope)
-        self.attn = PagedAttention(ops, config.num_kv_heads, head_size)
+        self.attn = PagedAttention(ops, config.num_kv_heads, head_size, window=config.window)
         self.o_proj = Linear(ops, q_size, hidden, o_bias)
         self.head_size = head_size
 
@@ -34,16 +32,10 @@ class LlamaAttention(Layer):
 
 
 @CausalLM.register("llama")
-class Llama(CausalLM):
+class Llama(Qwen3):
     architectures = {"LlamaForCausalLM"}
     implemented_keys = {"hidden_act", "attention_bias", "mlp_bias"}
     harmless_keys = {"pretraining_tp"}
-
-    def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [self.decoder_layer(config, ops) for _ in config.layer_types]
-        self.norm = RMSNorm(ops, config.hidden_size, config.norm_eps)
-        self.lm_head = VocabHead(ops, config.vocab_size, config.hidden_size)
 
     def decoder_layer(self, config: ModelConfig, ops: OpConfig) -> Layer:
         bias = config.source.attention_bias

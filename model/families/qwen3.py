@@ -25,7 +25,7 @@ class Qwen3Attention(Layer):
         self.q_norm = RMSNorm(ops, head_size, config.norm_eps)
         self.k_norm = RMSNorm(ops, head_size, config.norm_eps)
         self.rotary_emb = RotaryEmbedding(ops, head_size, config.rope)
-        self.attn = PagedAttention(ops, config.num_kv_heads, head_size)
+        self.attn = PagedAttention(ops, config.num_kv_heads, head_size, window=config.window)
         self.o_proj = Linear(ops, q_size, hidden, bias)
         self.head_size = head_size
 
@@ -67,14 +67,13 @@ class DecoderLayer(Layer):
 class Qwen3(CausalLM):
     architectures = {"Qwen3ForCausalLM"}
     implemented_keys = {"hidden_act", "attention_bias"}
-    # transformers turns these into layer_types, where a sliding layer is refused.
-    harmless_keys = {"use_sliding_window", "sliding_window", "max_window_layers"}
+    harmless_keys = {"use_sliding_window", "max_window_layers"}  # they become layer_types
 
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [
-            DecoderLayer(config, ops, Qwen3Attention(config, ops), SwiGLU(config, ops))
-            for _ in config.layer_types
-        ]
+        self.layers = [self.decoder_layer(own, ops) for own in config.layer_configs()]
         self.norm = RMSNorm(ops, config.hidden_size, config.norm_eps)
         self.lm_head = VocabHead(ops, config.vocab_size, config.hidden_size)
+
+    def decoder_layer(self, config: ModelConfig, ops: OpConfig) -> Layer:
+        return DecoderLayer(config, ops, Qwen3Attention(config, ops), SwiGLU(config, ops))

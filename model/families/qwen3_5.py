@@ -2,18 +2,19 @@
 
 from torch import Tensor
 
-from corelm.configs.model import ModelConfig, not_implemented
+from corelm.configs.errors import not_implemented
+from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig
 from corelm.model.families.qwen3 import SwiGLU
 from corelm.model.layers import ALL_ROWS, CausalLM, Rows, Stream
-from corelm.ops.activation import SigmoidAndMul
 from corelm.ops.attention import PagedAttention
+from corelm.ops.gates import RMSNormGated, SigmoidAndMul
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
 from corelm.ops.linear import FusedLinear, Linear
-from corelm.ops.norms import GemmaRMSNorm, RMSNormGated
 from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
 from corelm.ops.rotary import RotaryEmbedding
+from corelm.ops.scaling import GemmaRMSNorm
 from corelm.ops.vocabulary import Embedding, VocabHead
 
 DELTA_NET_KEYS = (
@@ -83,15 +84,15 @@ class GatedDeltaNet(Layer):
 
 
 class HybridLayer(Layer):
-    def __init__(self, config: ModelConfig, ops: OpConfig, layer_type: str) -> None:
-        self.is_recurrent = layer_type == "linear_attention"
+    def __init__(self, config: ModelConfig, ops: OpConfig, mlp: Layer) -> None:
+        self.is_recurrent = config.layer_types[config.layer] == "linear_attention"
         self.input_layernorm = GemmaRMSNorm(ops, config.hidden_size, config.norm_eps)
         if self.is_recurrent:
             self.linear_attn = GatedDeltaNet(config, ops)
         else:
             self.self_attn = GatedAttention(config, ops)
         self.post_attention_layernorm = GemmaRMSNorm(ops, config.hidden_size, config.norm_eps)
-        self.mlp = SwiGLU(config, ops)
+        self.mlp = mlp
 
     def forward(
         self, x: Tensor, residual: Tensor, layout: BatchLayout, rows: Rows = ALL_ROWS
@@ -112,6 +113,9 @@ class Qwen3_5(CausalLM):
 
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [HybridLayer(config, ops, layer_type) for layer_type in config.layer_types]
+        self.layers = [HybridLayer(own, ops, self.mlp(own, ops)) for own in config.layer_configs()]
         self.norm = GemmaRMSNorm(ops, config.hidden_size, config.norm_eps)
         self.lm_head = VocabHead(ops, config.vocab_size, config.hidden_size)
+
+    def mlp(self, config: ModelConfig, ops: OpConfig) -> Layer:
+        return SwiGLU(config, ops)

@@ -1,7 +1,5 @@
 """Strict reading of safetensors weights."""
 
-import json
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -20,40 +18,31 @@ DERIVED_SUFFIX = "rotary_emb.inv_freq"
 class Checkpoint:
     """Hands out each tensor by name and shape, and knows which were never asked for."""
 
-    def __init__(self, folder: Path, skipped: tuple[str, ...], stated_checksum: int | None) -> None:
-        """Tensors whose names start with any of `skipped` count as absent.
-
-        With the `stated_checksum` of a quantized checkpoint, every tensor is verified.
-        """
+    def __init__(self, folder: Path, skipped: tuple[str, ...]) -> None:
+        """Tensors whose names start with any of `skipped` count as absent."""
         self._files: dict[str, Path] = {}
         self._types: dict[str, str] = {}
-        self._checksums: dict[str, int] = {}  # of the tensors that are yet to be verified
         self._open_files: dict[Path, Any] = {}
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     names = [name for name in file.offset_keys() if not name.startswith(skipped)]
-                    self._files |= dict.fromkeys(names, path)
-                    self._types |= {name: file.get_slice(name).get_dtype() for name in names}
-                    if stated_checksum is not None:
-                        stated = json.loads(file.metadata()["crc32"])
-                        self._checksums |= {name: stated[name] for name in names}
+                    self._list(path, file, names)
             except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
                 raise StartError(
                     f"{path} is missing, cut off or damaged ({first_line(error)}): fetch it again"
                 ) from error
-        if stated_checksum not in (None, checksum_of_all(self._checksums)):
-            raise StartError(
-                f"the safetensors files in {folder} do not belong with its config.json, or with "
-                "each other (the checksum differs): fetch them all again"
-            )
         self._unread = {name for name in self._files if not name.endswith(DERIVED_SUFFIX)}
+
+    def _list(self, path: Path, file: Any, names: list[str]) -> None:
+        self._files |= dict.fromkeys(names, path)
+        self._types |= {name: file.get_slice(name).get_dtype() for name in names}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
     def has_prefix(self, prefix: str) -> bool:
-        return any(name.startswith(f"{prefix}.") for name in self._files)
+        return any(name.startswith(prefix) for name in self._files)
 
     def exact_dtype(self) -> torch.dtype:
         """The smallest dtype that holds the model's matrices without rounding."""
@@ -75,8 +64,6 @@ class Checkpoint:
                 f"the tensor {name} has shape {list(tensor.shape)}, "
                 f"but config.json calls for {list(shape)}"
             )
-        if name in self._checksums and self._checksums.pop(name) != checksum(tensor):
-            raise StartError(f"{path} is damaged ({name} fails its checksum): fetch it again")
         self._unread.discard(name)
         return tensor
 
@@ -90,14 +77,6 @@ class Checkpoint:
                 f"the checkpoint has the tensor {min(self._unread)}, "
                 "for which config.json has no place: do the two belong together?"
             )
-
-
-def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data)
-
-
-def checksum_of_all(checksums: dict[str, int]) -> int:
-    return zlib.crc32("".join(f"{name} {checksums[name]}\n" for name in sorted(checksums)).encode())
 
 
 def _weight_files(folder: Path) -> list[Path]:

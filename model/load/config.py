@@ -1,6 +1,7 @@
 """From config.json to a family and its settings. What would be silently ignored is refused."""
 
 import logging
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import fields
@@ -9,8 +10,8 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 import corelm.model.families  # noqa: F401  (importing them registers them)
-from corelm.configs.errors import StartError, first_line
-from corelm.configs.model import COMMON_KEYS, ModelConfig, not_implemented
+from corelm.configs.errors import StartError, first_line, not_implemented
+from corelm.configs.model import COMMON_KEYS, ModelConfig
 from corelm.model.layers import CausalLM
 from corelm.model.load import stored
 from corelm.model.load.hub import USE_UNQUANTIZED
@@ -47,7 +48,7 @@ def read_model_config(
     if "sliding_window" not in declared and getattr(source, "sliding_window", None):
         logger.warning("config.json: this family has no sliding_window, so it changes nothing.")
     if others := sorted(set(config.layer_types) - family.layer_types):
-        raise not_implemented(f"{', '.join(others)} (use_sliding_window, layer_types)")
+        raise not_implemented(f"{', '.join(others)} (layer_types)")
     return family, config
 
 
@@ -55,10 +56,11 @@ def _family(raw: dict[str, Any]) -> type[CausalLM]:
     named = raw.get("architectures") or []
     named = named if isinstance(named, list) else [named]
     family = CausalLM.registry.get(str(raw.get("model_type")))
-    if family is None or (named and family.architectures.isdisjoint(map(str, named))):
+    with_heads = {re.sub("(Text)?Model$", "ForCausalLM", str(name)) for name in named}
+    if family is None or (named and family.architectures.isdisjoint(with_heads)):
         raise StartError(
             f"config.json: the architecture {named[0] if named else '(unnamed)'} with model_type "
-            f"{raw.get('model_type')} is not implemented: use a dense (not MoE) language model "
+            f"{raw.get('model_type')} is not implemented: use a decoder (no encoder, such as BERT) "
             f"of the type {', '.join(sorted(CausalLM.registry))}"
         )
     quantized = raw.get("quantization_config") or raw.get("quantization")
@@ -77,15 +79,13 @@ def _text_settings(raw: dict[str, Any]) -> dict[str, Any]:
         return raw
     if not isinstance(raw["text_config"], dict):
         raise StartError("config.json: text_config must be a JSON object")
-    tied = {"tie_word_embeddings": True} if raw.get("tie_word_embeddings") else {}
-    return {"model_type": f"{raw['model_type']}_text"} | raw["text_config"] | tied
+    outer = {key: raw[key] for key in ("tie_word_embeddings", "eos_token_id") if raw.get(key)}
+    return {"model_type": f"{raw['model_type']}_text"} | raw["text_config"] | outer
 
 
 def _refuse_unread_keys(family: type[CausalLM], source: Any) -> None:
     """A key is architectural if transformers declares it for this model, or reads it for any."""
     architectural = {field.name: getattr(source, field.name, None) for field in fields(source)}
-    if (architectural.get("sliding_window") or 0) >= source.max_position_embeddings:
-        del architectural["sliding_window"]
     if not getattr(source, "is_causal", True):
         architectural["is_causal"] = False
     if (share := source.rope_parameters.get("partial_rotary_factor", 1)) != 1:

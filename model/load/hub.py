@@ -21,6 +21,7 @@ SMALL_FILES = [
     "added_tokens.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
+    *("modules.json", "[0-9]_*/config.json", "*sentence_*.json"),  # sentence-transformers'
 ]
 # Needed only where there is no tokenizer.json, so a cache that lacks them is usable.
 VOCABULARY_FILES = ["vocab.json", "merges.txt", "tokenizer.model"]

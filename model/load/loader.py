@@ -9,8 +9,10 @@ from tqdm import tqdm
 
 from corelm.model.layers import CausalLM
 from corelm.model.load import quantizing, stored
+from corelm.model.load.experts import load_experts
 from corelm.model.load.memory import new_kv_cache
 from corelm.model.load.plan import ModelPlan
+from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.formats.packed import PackedWeight, SketchedWeight, TableWeight
 from corelm.ops.formats.plain import PlainWeight, Weight
 from corelm.ops.layer import KVSpec, Layer, StateSpec
@@ -42,16 +44,17 @@ def load_sample(plan: ModelPlan, vocab_size: int) -> CausalLM:
 
 class Loader:
     def __init__(self, plan: ModelPlan) -> None:
-        self.plan = plan
-        prefixes = plan.family.tensor_prefixes
-        self.prefix = next((p for p in prefixes if plan.checkpoint.has_prefix(p)), prefixes[-1])
+        self.plan, self.prefix = plan, plan.prefix
 
     def load_decoder_layer(self, layer: Layer) -> None:
-        plan = self.plan
+        plan, input_sizes = self.plan, {}
         self.bind(layer)
         if not plan.is_prequantized and (plan.weight_bits or plan.kv_dtype == torch.int8):
-            quantizing.quantize_layer(layer, plan.config.hidden_size, plan.weight_bits)
+            input_sizes = quantizing.quantize_layer(
+                layer, plan.config.hidden_size, plan.weight_bits
+            )
         self.prepare_kernels(layer)
+        load_experts(plan, layer, input_sizes)
 
     def load_outer_layers(self, model: CausalLM, vocab_size: int | None = None) -> None:
         """All but the decoder layers. A tied model holds its table once, in the head's format."""
@@ -62,6 +65,7 @@ class Loader:
         model.lm_head.load(head_table)
         if self.plan.weight_bits and not self.plan.is_prequantized:
             quantizing.quantize_head(model.lm_head, model.norm)
+        quantizing.choose_rescoring(model.lm_head, self.plan.weight_bits)
         self.prepare_kernels(model.lm_head)
         embedding = self._embedding(table[0], model.lm_head) if table else model.lm_head.weight
         model.embed_tokens.load(embedding)
@@ -85,7 +89,10 @@ class Loader:
                     torch.float32, plan.cache.slots, *spec.shape, huge_pages=True
                 )
             elif isinstance(spec, KVSpec):
-                part.cache = new_kv_cache(spec, plan.cache.blocks, plan.kv_dtype)
+                pages = plan.cache.pages if spec.window else None
+                blocks, table = pages or (plan.cache.blocks, KVCache.pages)
+                part.cache = new_kv_cache(spec, blocks, plan.kv_dtype)
+                part.cache.pages = table
                 if plan.is_prequantized:
                     stored.load_kv_balance(plan.checkpoint, self.parent_of(part), part.cache, spec)
         plan.checkpoint.close()
@@ -113,7 +120,7 @@ class Loader:
         )
         if self.plan.is_prequantized:
             return stored.read_tables(checkpoint, shapes, vocab_size)
-        if self.plan.config.tied_head:
+        if self.plan.config.tied_head or not self.prefix:
             shapes = {name: shape for name, shape in shapes.items() if name in checkpoint} or shapes
         tables = []
         for name, shape in shapes.items():
@@ -121,15 +128,16 @@ class Loader:
             checkpoint.close()
         # As in transformers, a stored head that differs from the table overrules the config.
         is_tied = len(tables) == 1 or torch.equal(*tables)
-        return [self._plain(table) for table in (tables[-1:] if is_tied else tables)]
+        return [self.plan.plain(table) for table in (tables[-1:] if is_tied else tables)]
 
     def shapes_of(self, layer: Layer, key: str) -> dict[str, tuple[int, ...]]:
         """The checkpoint's tensors that make up one of the layer's, by name."""
-        paths = {"self": f"{self.prefix}.{layer.path}", "parent": self.parent_of(layer)}
+        paths = {"self": self.prefix + layer.path, "parent": self.parent_of(layer)}
+        paths["outside"] = self.prefix.rpartition("model.")[0]
         return {p.name.format(**paths): p.shape for p in layer.parameters if p.key == key}
 
     def parent_of(self, layer: Layer) -> str:
-        return f"{self.prefix}.{layer.path}".rpartition(".")[0]
+        return (self.prefix + layer.path).rpartition(".")[0]
 
     def _read(self, layer: Layer, key: str, is_matrix: bool) -> Tensor | Weight:
         checkpoint, shapes = self.plan.checkpoint, self.shapes_of(layer, key)
@@ -137,9 +145,4 @@ class Loader:
             return stored.read_matrix(checkpoint, shapes)
         parts = [checkpoint.read(name, *shape) for name, shape in shapes.items()]
         tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return self._plain(tensor) if is_matrix else tensor
-
-    def _plain(self, matrix: Tensor) -> PlainWeight:
-        plan = self.plan
-        input_dtype = plan.dtype if plan.ops.multiplies_in_bfloat16 else torch.float32
-        return PlainWeight(matrix.to(plan.dtype), input_dtype)
+        return self.plan.plain(tensor) if is_matrix else tensor

@@ -20,8 +20,6 @@ CACHE_FORMATS = {torch.int8: Int8KVCache}  # any other dtype is a plain KVCache
 LEAST_BLOCKS = 64  # what a refusal asks room for: a default context of 1,024 tokens
 FIXED_SCRATCH_BYTES = 320 * MIB  # logits, requests in flight and the compiler
 LEAST_ACTIVATION_BYTES = 64 * MIB
-LEAST_SLOTS = 2  # a sequence's state, and a snapshot for it to start from
-SLOTS_PER_SEQUENCE = 5  # at most: its own, and snapshots of two prompts and their replies
 
 
 class Footprint(NamedTuple):
@@ -39,11 +37,29 @@ class Footprint(NamedTuple):
 NOTHING = Footprint(0, 0, 0, 0)
 
 
+class SlotRule(NamedTuple):
+    least: int = 2  # a sequence's state, and a snapshot for it to start from
+    most_each: int = 5  # for a sequence: its own, and snapshots of two prompts and their replies
+    share: float = 0.5  # of the cache, at most
+
+
+STATES = SlotRule()
+
+
+class Pages(NamedTuple):
+    """The blocks of layers with a window, if they have fewer than the others (windows.py)."""
+
+    size: int
+    table: torch.Tensor  # a page for each block, which the scheduler keeps up to date
+
+
 class CachePlan(NamedTuple):
     blocks: int
     slots: int  # for recurrent states
     max_len: int
     spare_bytes: int = 0  # what weights, a full cache and scratch leave free
+    kv_bytes: int = 0
+    pages: Pages | None = None
 
 
 def new_kv_cache(spec: KVSpec, blocks: int, dtype: torch.dtype) -> KVCache:
@@ -52,7 +68,7 @@ def new_kv_cache(spec: KVSpec, blocks: int, dtype: torch.dtype) -> KVCache:
 
 def count_parameters(*layers: Layer) -> int:
     parts = (part for layer in layers for part in layer.walk())
-    return sum(math.prod(parameter.shape) for part in parts for parameter in part.parameters)
+    return sum(p.sparse_weights + sum(math.prod(own.shape) for own in p.parameters) for p in parts)
 
 
 def weight_bytes(model: CausalLM, is_tied: bool, dtype: torch.dtype, bits: int | None) -> int:
@@ -86,10 +102,14 @@ def cache_bytes(model: CausalLM, kv_dtype: torch.dtype) -> tuple[int, int]:
 
 
 def plan_cache(
-    engine: EngineConfig, max_positions: int, sizes: Footprint, free_memory: int
+    engine: EngineConfig,
+    max_positions: int,
+    sizes: Footprint,
+    free_memory: int,
+    rule: SlotRule = STATES,
 ) -> CachePlan:
-    """By default the cache may grow to half of what the weights leave free. States get up to half
-    of the cache. Unless a context was asked for, it is cut to what the cache holds."""
+    """By default the cache may grow to half of what the weights leave free. Unless a context was
+    asked for, it is cut to what the cache holds."""
     max_len = engine.max_model_len or max_positions
     if max_len > max_positions and os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1":
         raise StartError(
@@ -97,12 +117,12 @@ def plan_cache(
         )
     context_blocks = math.ceil(max_len / BLOCK_SIZE)
     promised = context_blocks * sizes.block if engine.max_model_len else sizes.block
-    room = _room(sizes, free_memory)
-    budget = _budget(engine, sizes, room, promised)
+    room = _room(sizes, free_memory, rule.least * sizes.state)
+    budget = _budget(engine, sizes, room, promised, rule.least * sizes.state)
     slots = 0
     if sizes.state:
-        slots = min(budget // 2, budget - promised) // sizes.state
-        slots = max(LEAST_SLOTS, min(slots, SLOTS_PER_SEQUENCE * engine.max_num_seqs))
+        slots = min(int(budget * rule.share), budget - promised) // sizes.state
+        slots = max(rule.least, min(slots, rule.most_each * engine.max_num_seqs))
     blocks = (budget - slots * sizes.state) // sizes.block
     if not engine.kv_cache_memory_bytes:
         blocks = min(blocks, engine.max_num_seqs * context_blocks)
@@ -114,12 +134,13 @@ def plan_cache(
                 f"{blocks * sizes.block}: use {fits} or less, or allow more memory"
             )
         max_len = fits
-    return CachePlan(blocks, slots, max_len, room - blocks * sizes.block - slots * sizes.state)
+    kv_bytes = blocks * sizes.block
+    return CachePlan(blocks, slots, max_len, room - kv_bytes - slots * sizes.state, kv_bytes)
 
 
-def _room(sizes: Footprint, free_memory: int) -> int:
+def _room(sizes: Footprint, free_memory: int, states: int) -> int:
     needed = sizes.weights + sizes.scratch
-    for_blocks = free_memory - needed - LEAST_SLOTS * sizes.state
+    for_blocks = free_memory - needed - states
     if for_blocks < 2 * sizes.block:
         shortfall = math.ceil((LEAST_BLOCKS * sizes.block - for_blocks) / MIB)
         raise StartError(
@@ -129,8 +150,7 @@ def _room(sizes: Footprint, free_memory: int) -> int:
     return free_memory - needed
 
 
-def _budget(engine: EngineConfig, sizes: Footprint, room: int, promised: int) -> int:
-    states = LEAST_SLOTS * sizes.state
+def _budget(engine: EngineConfig, sizes: Footprint, room: int, promised: int, states: int) -> int:
     if not engine.kv_cache_memory_bytes:
         return min(room, max(states + (room - states) // 2, states + promised))
     if not states + sizes.block <= engine.kv_cache_memory_bytes <= room:

@@ -6,7 +6,9 @@ What cannot work is refused from config.json alone, before any weights are downl
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -17,11 +19,12 @@ from corelm.configs.machine import MIB, Machine
 from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig
 from corelm.model.layers import CausalLM
-from corelm.model.load import memory, stored
+from corelm.model.load import memory, stored, windows
 from corelm.model.load.checkpoint import Checkpoint
 from corelm.model.load.config import read_model_config
 from corelm.model.load.hub import find_config, find_model, read_json
 from corelm.ops.custom_op import CustomOp
+from corelm.ops.formats.plain import PlainWeight
 from corelm.ops.runtime.isa import choose_level
 
 logger = logging.getLogger(__name__)
@@ -43,10 +46,22 @@ class ModelPlan:
     cache: memory.CachePlan
     sizes: memory.Footprint
 
+    @cached_property
+    def prefix(self) -> str:
+        """Of its tensors' names. A model that was saved without its head has none."""
+        known = [f"{prefix}." for prefix in self.family.tensor_prefixes]
+        return next(
+            (p for p in (*known, "") if self.checkpoint.has_prefix(f"{p}layers.")), known[-1]
+        )
+
+    def plain(self, matrix: torch.Tensor) -> PlainWeight:
+        input_dtype = self.dtype if self.ops.multiplies_in_bfloat16 else torch.float32
+        return PlainWeight(matrix.to(self.dtype), input_dtype)
+
     def declare(self) -> CausalLM:
         """A new model, with shapes and no data."""
-        rope = self.config.rope._replace(max_positions=self.cache.max_len)
-        model = self.family(replace(self.config, rope=rope), self.ops)
+        config = replace(self.config, rope=self.config.rope.up_to(self.cache.max_len))
+        model = self.family(config, self.ops)
         model.norm.choose_form(self.ops.uncompiled())
         model.assign_paths()
         return model
@@ -69,8 +84,7 @@ def plan_model(
     _plan_memory(model, config, settings, dtype, beside)
 
     folder = find_model(*source)
-    checksum = raw["quantization_config"]["crc32"] if is_prequantized else None
-    checkpoint = Checkpoint(folder, family.skipped_tensors, checksum)
+    checkpoint = stored.open_checkpoint(folder, family.skipped_tensors, raw)
     dtype = checkpoint.exact_dtype() if is_auto else dtype
     if is_auto and dtype == torch.float32 and not settings.weight_bits:
         logger.info("float32 keeps these weights exact. --dtype bfloat16 is faster and smaller.")
@@ -123,8 +137,10 @@ def _plan_memory(
         memory.scratch_bytes(model, step_tokens, dtype),
         *memory.cache_bytes(model, _kv_dtype(settings, dtype)),
     ).plus(beside)
-    cache = memory.plan_cache(settings, config.rope.max_positions, sizes, machine.free_memory())
-    return cache, sizes
+    plan_cache: Callable[..., memory.CachePlan] = memory.plan_cache
+    if config.window:
+        plan_cache = partial(windows.plan_cache, model, _kv_dtype(settings, dtype), step_tokens)
+    return plan_cache(settings, config.rope.max_positions, sizes, machine.free_memory()), sizes
 
 
 def _log(plan: ModelPlan, settings: EngineConfig, sizes: memory.Footprint) -> None:
@@ -140,7 +156,7 @@ def _log(plan: ModelPlan, settings: EngineConfig, sizes: memory.Footprint) -> No
         cache.max_len,
         cache.blocks * BLOCK_SIZE,
         str(plan.kv_dtype).removeprefix("torch."),
-        cache.blocks * sizes.block // MIB,
+        cache.kv_bytes // MIB,
     )
     if cache.slots:
         states = cache.slots * sizes.state // MIB

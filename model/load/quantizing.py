@@ -13,18 +13,20 @@ import torch
 from torch import Tensor
 
 from corelm.model.run.batch import Chunk, flatten
-from corelm.ops.activation import SigmoidAndMul, SiluAndMul
+from corelm.ops.activation import SiluAndMul
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops
+from corelm.ops.experts import Experts
 from corelm.ops.formats.codebook_rounding import round_to_nearest
 from corelm.ops.formats.kv_int8 import Int8KVCache
 from corelm.ops.formats.plain import PlainWeight, Weight
 from corelm.ops.formats.quantized import QuantizedWeight
 from corelm.ops.formats.rounding import LEAST_SIZE, balance, output_sizes
-from corelm.ops.formats.scanned_head import round_head
+from corelm.ops.formats.scanned_head import FINE_RULE, ScannedHead, round_head
+from corelm.ops.gates import RMSNormGated, SigmoidAndMul
 from corelm.ops.layer import Layer
 from corelm.ops.linear import FusedLinear, Linear
-from corelm.ops.norms import RMSNorm, RMSNormGated
+from corelm.ops.norms import RMSNorm
 from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
 from corelm.ops.rotary import RotaryEmbedding
 from corelm.ops.vocabulary import VocabHead
@@ -36,17 +38,21 @@ FORMATS: dict[int, Callable[..., Weight]] = {
 }
 
 
-def quantize_layer(layer: Layer, hidden_size: int, bits: int | None) -> None:
-    """Quantizes its linear layers to `bits`, if given, and balances its int8 KV caches."""
+def quantize_layer(layer: Layer, hidden_size: int, bits: int | None) -> dict[CustomOp, Tensor]:
+    """Quantizes its linear layers to `bits`, if given, and balances its int8 KV caches.
+
+    Returns the sizes of the ops' inputs."""
     estimator, unknown = SizeEstimator(hidden_size), torch.ones(1, hidden_size)
     with intercept_ops(estimator.result_sizes):
         layer(unknown, unknown, flatten([Chunk([0], 0, [0], 1)])[1])
     for op in layer.walk():
-        if bits and isinstance(op, Linear) and isinstance(op.weight, PlainWeight):
+        if bits and isinstance(op, Linear) and op.may_be_quantized:
+            assert isinstance(op.weight, PlainWeight)
             sizes = estimator.input_sizes.get(op)
             op.weight = FORMATS[bits](op.kernels, op.weight.tensor, bits, sizes)
         elif isinstance(op, PagedAttention) and isinstance(op.cache, Int8KVCache):
             op.cache.balance = estimator.kv_balances.get(op, op.cache.balance)
+    return estimator.input_sizes
 
 
 def quantize_head(head: VocabHead, final_norm: RMSNorm) -> None:
@@ -55,10 +61,15 @@ def quantize_head(head: VocabHead, final_norm: RMSNorm) -> None:
     head.weight = round_head(head.kernels, head.weight.tensor, sizes)
 
 
+def choose_rescoring(head: VocabHead, bits: int | None) -> None:
+    if isinstance(head.weight, ScannedHead) and bits != 4:
+        head.weight.rule = FINE_RULE
+
+
 class SizeEstimator:
     def __init__(self, hidden_size: int) -> None:
         self.hidden_size = hidden_size
-        self.input_sizes: dict[Linear, Tensor] = {}
+        self.input_sizes: dict[CustomOp, Tensor] = {}
         self.kv_balances: dict[PagedAttention, Tensor] = {}
         self._rotated_pairs = 0
 
@@ -66,6 +77,9 @@ class SizeEstimator:
         match op, args:
             case Linear(), [x]:
                 return self._linear(op, x[0].abs())[None]
+            case Experts(), [x, *_]:
+                self.input_sizes[op] = x[0].abs()
+                return torch.ones_like(x)
             case PagedAttention(), [query, key, value, _]:
                 return self._attention(op, query[0], key[0], value[0].abs()).view(1, -1)
             case RMSNorm(), [_, residual]:  # nothing is assumed of the residual stream

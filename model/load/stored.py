@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
 from corelm.model.load.checkpoint import Checkpoint
+from corelm.model.load.checksums import VerifiedCheckpoint
 from corelm.ops.formats.codebook import CodebookWeight, Codes
 from corelm.ops.formats.codebook_rounding import stack_codes
 from corelm.ops.formats.kv_cache import KVCache
@@ -21,11 +23,20 @@ from corelm.ops.layer import KVSpec
 
 METHOD, VERSION = "corelm", 1
 STORED_BITS = (4, 5)
+STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def is_ours(config: Mapping[str, Any]) -> bool:
     stated = config.get("quantization_config")
     return isinstance(stated, dict) and stated.get("quant_method") == METHOD
+
+
+def open_checkpoint(
+    folder: Path, skipped: tuple[str, ...], config: Mapping[str, Any]
+) -> Checkpoint:
+    if is_ours(config):
+        return VerifiedCheckpoint(folder, skipped, config["quantization_config"]["crc32"])
+    return Checkpoint(folder, skipped)
 
 
 def with_stored_quantization(settings: EngineConfig, stated: Mapping[str, Any]) -> EngineConfig:
@@ -94,6 +105,11 @@ def _read_table(
 
 def restore(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:
     """What the checkpoint holds in place of the original's tensor."""
+    experts, _, kind = name.rpartition(".")
+    if kinds := STACKED_EXPERTS.get(kind):  # transformers holds all experts in one tensor
+        names = (f"{experts}.{i}.{own}.weight" for i in range(shape[0]) for own in kinds)
+        parts = [restore(checkpoint, own, (shape[1] // len(kinds), shape[2])) for own in names]
+        return torch.cat(parts).view(shape)
     if not has_matrix(checkpoint, name):
         return checkpoint.read(name, *shape)
     is_table = f"{stem(name)}.fine" in checkpoint

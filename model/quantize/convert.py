@@ -6,22 +6,27 @@ from dataclasses import replace
 from statistics import fmean
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.model.check.against_transformers import mean_divergence
 from corelm.model.check.at_start import sound_ops
+from corelm.model.load.experts import Shapes, expert_shapes, load_experts, read_expert
 from corelm.model.load.loader import Loader
 from corelm.model.load.memory import FIXED_SCRATCH_BYTES
 from corelm.model.load.plan import ModelPlan
 from corelm.model.load.quantizing import quantize_layer
+from corelm.model.load.stored import stem
 from corelm.model.quantize.error_feedback import round_with_feedback
-from corelm.model.quantize.statistics import InputStatistics
+from corelm.model.quantize.routed import RoutedInputs
+from corelm.model.quantize.statistics import InputMoment, InputStatistics
 from corelm.model.quantize.streams import TextStream, cache_for
 from corelm.model.quantize.writer import CheckpointWriter
 from corelm.ops.attention import PagedAttention
-from corelm.ops.custom_op import intercept_ops
+from corelm.ops.custom_op import CustomOp, intercept_ops
+from corelm.ops.experts import Experts
 from corelm.ops.formats.codebook import CodebookWeight
 from corelm.ops.formats.plain import PlainWeight, Weight
 from corelm.ops.formats.scanned_head import round_head
@@ -50,11 +55,12 @@ def quantize_checkpoint(
 
 def require_memory(plan: ModelPlan, tokens: int) -> None:
     """For the texts' residual stream, and for a layer with its moments and a Cholesky factor."""
-    moments = max(
-        sum(op.inputs**2 for op in layer.walk() if isinstance(op, Linear))
-        for layer in plan.declare().distinct_layers()
-    )
-    needed = 4 * (2 * moments + tokens * plan.config.hidden_size * 5 // 4) + FIXED_SCRATCH_BYTES
+    most, stream = 0, 4 * tokens * plan.config.hidden_size
+    for layer in plan.declare().distinct_layers():
+        moments = sum(op.inputs**2 for op in layer.walk() if isinstance(op, Linear))
+        experts = sum(op.sparse_weights for op in layer.walk()) * plan.dtype.itemsize
+        most = max(most, 8 * moments + (experts and experts + 2 * stream))
+    needed = most + stream * 5 // 4 + FIXED_SCRATCH_BYTES
     if (missing := needed - Machine().free_memory()) > 0:
         raise StartError(f"lower --tokens, or allow {math.ceil(missing / MIB)} MiB more memory")
 
@@ -82,7 +88,9 @@ class Converter:
 
     def _convert_layer(self, layer: Layer) -> None:
         self.loader.bind(layer)
-        originals = {op: op.weight for op in layer.walk() if isinstance(op, Linear)}
+        load_experts(self.plan, layer, {})
+        linears = (op for op in layer.walk() if isinstance(op, Linear))
+        originals = {op: op.weight for op in linears if op.may_be_quantized}
         self.loader.prepare_kernels(layer)
         self.exact.advance(layer)
 
@@ -94,8 +102,12 @@ class Converter:
             self.calibration.advance(layer)
 
         for op in layer.walk():
-            if isinstance(op, Linear):
-                op.weight = self._round_matrix(op, originals.pop(op), statistics)
+            if isinstance(op, Linear) and op.may_be_quantized:
+                weight, shapes = originals.pop(op), self.loader.shapes_of(op, "weight")
+                assert isinstance(weight, PlainWeight)
+                op.weight = self._round(op, weight.tensor, shapes, statistics.take_moment(op))
+            elif isinstance(op, Experts):
+                self._round_experts(op, RoutedInputs(op, *statistics.take_routed(op)))
             elif isinstance(op, PagedAttention):
                 self.writer.add(
                     f"{self.loader.parent_of(op)}.kv_balance", statistics.kv_balance(op)
@@ -103,14 +115,21 @@ class Converter:
         self.loader.prepare_kernels(layer)
         self.rounded.advance(layer)
 
-    def _round_matrix(self, op: Linear, weight: Weight, statistics: InputStatistics) -> Weight:
-        assert isinstance(weight, PlainWeight)
-        inputs = statistics.take_moment(op)
-        if not (inputs.moment.diagonal().isfinite().all() and weight.tensor.sum().isfinite()):
+    def _round_experts(self, op: Experts, inputs: RoutedInputs) -> None:
+        op.load()
+        for index in range(op.count):
+            weights, shapes = read_expert(self.plan, op, index), expert_shapes(self.plan, op, index)
+            parts = zip(weights, shapes, inputs.moments(index, weights[0]), strict=True)
+            op.add_expert(*(self._round(op, w.to(self.plan.dtype), s, m) for w, s, m in parts))
+            self.plan.checkpoint.close()
+
+    def _round(self, op: CustomOp, weight: Tensor, shapes: Shapes, inputs: InputMoment) -> Weight:
+        """`shapes` names the checkpoint's matrices that `weight` stacks."""
+        if not (inputs.moment.diagonal().isfinite().all() and weight.sum().isfinite()):
             raise StartError(f"{op.path} meets NaN or infinity: the weights may be damaged")
-        bits = max(self.bits, 5) if op.path.endswith(SENSITIVE) else self.bits
-        codes, first = round_with_feedback(op.kernels, weight.tensor, bits, inputs), 0
-        for name, (outputs, _) in self.loader.shapes_of(op, "weight").items():
+        bits = max(self.bits, 5) if stem(min(shapes)).endswith(SENSITIVE) else self.bits
+        codes, first = round_with_feedback(op.kernels, weight, bits, inputs), 0
+        for name, (outputs, _) in shapes.items():
             self.writer.add_matrix(name, codes.select(slice(first, first + outputs)))
             first += outputs
         return CodebookWeight(codes)
@@ -119,7 +138,7 @@ class Converter:
         in_layers = {part for layer in self.model.layers for part in layer.walk()}
         for layer in self.model.walk():
             is_quantized = layer in (self.model.embed_tokens, self.model.lm_head) or (
-                isinstance(layer, Linear) and layer in in_layers
+                isinstance(layer, Linear) and layer.may_be_quantized and layer in in_layers
             )
             for key in {p.key for p in layer.parameters if not (p.is_matrix and is_quantized)}:
                 for name, shape in self.loader.shapes_of(layer, key).items():

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp
+from corelm.ops.experts import Experts
 from corelm.ops.formats.rounding import LEAST_SIZE, balance
 from corelm.ops.linear import Linear
 
@@ -24,19 +25,45 @@ class InputMoment(NamedTuple):
     tokens: int
 
 
+class MomentSum:
+    def __init__(self, inputs: int) -> None:
+        self._products = torch.zeros(inputs, inputs)  # the upper half of the sum of x xᵀ
+        self._usual_squares, self._tokens = torch.zeros(inputs), 0
+
+    def add(self, x: Tensor) -> "MomentSum":
+        lengths = x.norm(dim=1) + LEAST_SIZE
+        lengths /= lengths.median()
+        self._usual_squares += (lengths <= MOST_USUAL_LENGTH).float() @ x.square()
+        self._tokens += len(x)
+        x = x * (MOST_LENGTH / lengths).clamp(max=1)[:, None]
+        for start in range(0, x.shape[1], BAND):
+            band = self._products[start : start + BAND, start:]
+            band.addmm_(x[:, start : start + BAND].T, x[:, start:])
+        return self
+
+    def finish(self) -> InputMoment:
+        moment, tokens = self._products, self._tokens
+        for start in range(0, len(moment), BAND):
+            end = start + BAND
+            moment[end:, start:end] = moment[start:end, end:].T
+        return InputMoment(moment.div_(tokens), (self._usual_squares / tokens).sqrt(), tokens)
+
+
 class InputStatistics:
     """`observe` is for `intercept_ops`."""
 
     def __init__(self) -> None:
         self.tokens: Counter[CustomOp] = Counter()
-        self._products: dict[Linear, Tensor] = {}  # the upper half of the sum of x xᵀ
-        self._usual_squares: dict[Linear, Tensor] = {}
+        self._sums: dict[Linear, MomentSum] = {}
+        self._routed: dict[Experts, list[tuple[Tensor, ...]]] = {}
         self._squares: dict[PagedAttention, Tensor] = {}  # [query, key, value][kv_heads, head_size]
 
     def observe(self, op: CustomOp, *args: Any) -> Any:
         self.tokens[op] += len(args[0])
-        if isinstance(op, Linear):
-            self._add_products(op, args[0])
+        if isinstance(op, Linear) and op.may_be_quantized:
+            self._sums[op] = (self._sums.get(op) or MomentSum(op.inputs)).add(args[0])
+        elif isinstance(op, Experts):
+            self._routed.setdefault(op, []).append(args[:2])
         elif isinstance(op, PagedAttention):
             kv_heads = args[1].shape[1]
             squares = [x.square().sum(0).unflatten(0, (kv_heads, -1)).mean(1) for x in args[:3]]
@@ -44,25 +71,13 @@ class InputStatistics:
         return op.forward(*args)
 
     def take_moment(self, op: Linear) -> InputMoment:
-        moment, tokens = self._products.pop(op), self.tokens[op]
-        for start in range(0, len(moment), BAND):
-            end = start + BAND
-            moment[end:, start:end] = moment[start:end, end:].T
-        return InputMoment(moment.div_(tokens), (self._usual_squares[op] / tokens).sqrt(), tokens)
+        return self._sums.pop(op).finish()
+
+    def take_routed(self, op: Experts) -> list[Tensor]:
+        """Every token's input, and its router's logits."""
+        return [torch.cat(parts) for parts in zip(*self._routed.pop(op), strict=True)]
 
     def kv_balance(self, op: PagedAttention) -> Tensor:
         """For an int8 KV cache."""
         queries, keys, values = (self._squares[op] / self.tokens[op]).sqrt()
         return torch.stack([balance(queries, keys), values.clamp(min=LEAST_SIZE)], dim=1)
-
-    def _add_products(self, op: Linear, x: Tensor) -> None:
-        if op not in self._products:
-            self._products[op] = torch.zeros(op.inputs, op.inputs)
-            self._usual_squares[op] = torch.zeros(op.inputs)
-        lengths = x.norm(dim=1) + LEAST_SIZE
-        lengths /= lengths.median()
-        self._usual_squares[op] += (lengths <= MOST_USUAL_LENGTH).float() @ x.square()
-        x = x * (MOST_LENGTH / lengths).clamp(max=1)[:, None]
-        for start in range(0, op.inputs, BAND):
-            band = self._products[op][start : start + BAND, start:]
-            band.addmm_(x[:, start : start + BAND].T, x[:, start:])

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from corelm.configs.errors import StartError, first_line
 from corelm.configs.machine import MIB
-from corelm.model.load.checkpoint import checksum, checksum_of_all
+from corelm.model.load.checksums import checksum, checksum_of_all
 from corelm.model.load.hub import SMALL_FILES, VOCABULARY_FILES, read_json
 from corelm.model.load.stored import METHOD, VERSION, stem
 from corelm.ops.formats.codebook import CodebookWeight, Codes

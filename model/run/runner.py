@@ -12,8 +12,9 @@ from corelm.configs.engine import MOST_REPLAYED_TOKENS
 from corelm.model.layers import CausalLM
 from corelm.model.run.batch import Chunk, as_array, flatten
 from corelm.model.run.replay import HeadInputs, Replayer
+from corelm.model.sampling.adjustments import NO_ADJUSTMENTS
 from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
-from corelm.model.sampling.sampler import NO_ADJUSTMENTS, Sampler
+from corelm.model.sampling.sampler import Sampler
 from corelm.model.sampling.scores import Floats, Scores, score
 from corelm.ops.runtime.recording import as_tensor
 from corelm.ops.sampler import NO_TOKEN, Draw
@@ -72,9 +73,12 @@ class Runner:
         for job in jobs:
             job.sampler.accept(job.token_ids)
 
+    def _hidden_states(self, chunks: list[Chunk]) -> Tensor:
+        return self.model(*flatten(chunks))
+
     @torch.inference_mode()
     def _run_in_python(self, chunks: list[Chunk], rows: list[Row], top_k: int) -> None:
-        hidden, count = self.model(*flatten(chunks)), len(rows) if top_k else FULL_ROWS
+        hidden, count = self._hidden_states(chunks), len(rows) if top_k else FULL_ROWS
         for start in range(0, len(rows), count):
             some = slice(start, start + count)
             inputs = map(as_tensor, self._head_inputs(rows[some]))

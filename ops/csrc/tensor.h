@@ -47,6 +47,16 @@ struct Tensor {
     return std::equal(shape, shape + rank, other.shape, other.shape + other.rank);
   }
 
+  // One slice along the first axis.
+  Tensor operator[](int64_t index) const {
+    require(rank > 0 && index >= 0 && index < shape[0], "an index is out of range");
+    Tensor slice = *this;
+    slice.address = static_cast<char*>(address) + index * strides[0] * bits / 8;
+    std::copy_n(shape + 1, --slice.rank, slice.shape);
+    std::copy_n(strides + 1, slice.rank, slice.strides);
+    return slice;
+  }
+
   // The elements of a tensor that must be contiguous.
   template <class T>
   const T* dense() const {

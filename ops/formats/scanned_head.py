@@ -6,7 +6,7 @@ row's own input, so batching cannot change a result.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,17 +31,33 @@ UPPER_LEVELS = torch.arange(-30, 31, 4, dtype=torch.int8)
 FINE_LEVELS = torch.arange(-15, 16, 2, dtype=torch.int8)
 
 
+class Rescoring(NamedTuple):
+    """The best tokens are those within `margin` of the largest logit. Counted in panels of 32
+    tokens that hold any, they are no fewer than `least_panels`, and no more than `most_panels`."""
+
+    least_panels: int
+    most_panels: int
+    margin: float
+
+
+USUAL_RULE = Rescoring(128, 1280, 13.0)
+FINE_RULE = Rescoring(128, 2560, 15.0)  # above 4 bits, where the usual one would show in the KL
+
+
 class ScannedHead(Weight):
     """The native form. Rows are `centre` plus `scan` plus `fine`. Rows of a vocabulary have much in
     common, and setting that centre apart leaves less to round."""
 
     rescores = True
-    # The best tokens are those within `margin` of the largest logit. Counted in panels of 32 tokens
-    # that hold any, they are no fewer than `least_panels`, and no more than `most_panels`.
-    margin, least_panels, most_panels = 13.0, 128, 1280
 
-    def __init__(self, scan: CodebookWeight | PanelledCodebook, fine: Tensor, centre: Tensor):
-        self.scan, self.fine, self.centre = scan, fine, centre
+    def __init__(
+        self,
+        scan: CodebookWeight | PanelledCodebook,
+        fine: Tensor,
+        centre: Tensor,
+        rule: Rescoring = USUAL_RULE,
+    ) -> None:
+        self.scan, self.fine, self.centre, self.rule = scan, fine, centre, rule
         self.outputs, self.inputs = scan.outputs, scan.inputs
 
     def native_product(self, x: Tensor) -> Tensor:
@@ -66,7 +82,7 @@ class ScannedHead(Weight):
 
     def for_kernels(self, kernels: Any) -> Weight:
         assert isinstance(self.scan, CodebookWeight)
-        return PanelledHead(self.scan.for_kernels(kernels), self.fine, self.centre)
+        return PanelledHead(self.scan.for_kernels(kernels), self.fine, self.centre, self.rule)
 
     def _unpack(self, bitmask: Tensor) -> Tensor:
         ids = torch.arange(self.outputs)
@@ -75,9 +91,10 @@ class ScannedHead(Weight):
     def _is_among_best(self, logits: Tensor) -> Tensor:
         padded = pad(logits, (0, -self.outputs % PANEL), value=-math.inf)
         maxima = padded.unflatten(1, (-1, PANEL)).amax(dim=2)
-        best = pad(maxima, (0, self.most_panels), value=-math.inf).topk(self.most_panels).values
-        bar = torch.maximum(best[:, 0] - self.margin, best[:, -1])
-        return logits >= torch.minimum(bar, best[:, self.least_panels - 1])[:, None]
+        least, most, margin = self.rule
+        best = pad(maxima, (0, most), value=-math.inf).topk(most).values
+        bar = torch.maximum(best[:, 0] - margin, best[:, -1])
+        return logits >= torch.minimum(bar, best[:, least - 1])[:, None]
 
 
 class PanelledHead(ScannedHead):
@@ -94,8 +111,7 @@ class PanelledHead(ScannedHead):
 
     def rescore(self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor) -> None:
         tensors = self.fine, self.scan.scales, self.scan.balance, self.centre
-        rule = self.least_panels, self.most_panels, self.margin
-        self.scan.kernels.rescore_logits(logits, x, *tensors, wanted, required, *rule)
+        self.scan.kernels.rescore_logits(logits, x, *tensors, wanted, required, *self.rule)
 
 
 def round_head(kernels: Any, table: Tensor, input_sizes: Tensor | None) -> ScannedHead:

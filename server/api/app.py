@@ -11,7 +11,14 @@ from corelm.server.api.http.middleware import RequestMiddleware
 from corelm.server.api.http.service import Service
 
 # Each of these modules has a `router`. To add an API, add its module.
-ROUTE_MODULES = ("status", "page.routes", "openai.routes", "anthropic.routes", "tokenize")
+ROUTE_MODULES = (
+    "status",
+    "page.routes",
+    "openai.routes",
+    "anthropic.routes",
+    "pooling.routes",
+    "tokenize",
+)
 
 
 def create_app(service: Service) -> FastAPI:

@@ -21,6 +21,7 @@ class Dialect:
     calls: type[OutputParser] | None  # None if its tools take a form that we cannot parse
     shows_tools: bool
     shows_past_calls: bool  # and their results
+    shows_results: bool
     shows_system: bool
     shows_every_system: bool
 
@@ -47,6 +48,7 @@ class Dialect:
             tool_call_parser(template, settings.tool_call_parser, shows_tools),
             shows_tools,
             shows_tools and shows([SECOND, "its_result"], history, tools),
+            shows(["its_result"], [USER, ASSISTANT, result]),
             shows([FIRST], [first, USER]),
             all(
                 shows([FIRST, SECOND], messages)

@@ -7,7 +7,12 @@ from pydantic import ConfigDict, Field, model_validator
 
 from corelm.configs.errors import RequestError
 from corelm.server.chat.dialect import Dialect
-from corelm.server.chat.tool_prompt import describe_tools, spell_out_calls
+from corelm.server.chat.tool_prompt import (
+    attach_tools,
+    describe_tools,
+    spell_out_calls,
+    write_calls,
+)
 from corelm.server.schema import Json, Schema
 
 MAX_MESSAGES = 10_000
@@ -58,7 +63,8 @@ class ToolCall(Schema):
             call = FunctionCall(name=self.custom.name, arguments={"input": self.custom.input})
         if call is None:
             raise RequestError("each of tool_calls needs a function", "messages")
-        return {"id": self.id, "type": "function", "function": call.for_template(dialect)}
+        call_id = dialect.calls.call_id(self.id) if dialect.calls else self.id
+        return {"id": call_id, "type": "function", "function": call.for_template(dialect)}
 
 
 class Message(Schema):
@@ -90,10 +96,15 @@ class Message(Schema):
 def for_template(messages: list[Message], tools: list[Json], dialect: Dialect) -> list[Json]:
     """What the template would drop is moved to where it shows."""
     turns = [_turn(message, dialect) for message in messages]
+    calls = dialect.calls
+    is_trained = dialect.shows_tools or bool(calls and calls.tools_in_system)
     if not dialect.shows_past_calls:
-        turns = spell_out_calls(turns)
+        has_own_form = calls and is_trained and dialect.shows_results
+        turns = (
+            write_calls(turns, calls.write) if calls and has_own_form else spell_out_calls(turns)
+        )
     if tools and not dialect.shows_tools:
-        turns = describe_tools(turns, tools)
+        turns = (attach_tools if is_trained else describe_tools)(turns, tools)
     instructions = "\n\n".join(turn["content"] for turn in turns if turn["role"] == "system")
     if dialect.shows_every_system or not instructions:
         return turns
@@ -115,6 +126,8 @@ def _turn(message: Message, dialect: Dialect) -> Json:
                 "messages",
             )
     turn = {**(message.model_extra or {}), "role": role, "content": message.text()}
+    if dialect.calls and isinstance(call_id := turn.get("tool_call_id"), str):
+        turn["tool_call_id"] = dialect.calls.call_id(call_id)
     if reasoning := message.reasoning or message.reasoning_content:
         turn["reasoning_content"] = reasoning
     calls = message.tool_calls or (

@@ -4,6 +4,7 @@ benchmarks/tool_use.py measures the wording.
 """
 
 import json
+from collections.abc import Callable, Iterable
 from itertools import groupby
 
 from corelm.server.schema import Json
@@ -70,7 +71,7 @@ def spell_out_calls(turns: list[Json]) -> list[Json]:
             spelt.append({"role": "user", "content": results + REMINDER * (rounds > 0)})
             rounds += 1
         else:
-            others = [*map(_with_calls_as_text, run)]
+            others = write_calls(run, _as_list)
             rounds = 0 if any(turn["role"] == "user" for turn in others) else rounds
             spelt += others
     return spelt
@@ -81,8 +82,23 @@ def _result(turn: Json, names: dict[str, str]) -> str:
     return f"The function {name} returned: {turn['content']}" if name else turn["content"]
 
 
-def _with_calls_as_text(turn: Json) -> Json:
-    if not (calls := [call["function"] for call in turn.pop("tool_calls", ())]):
-        return turn
-    text = f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
-    return turn | {"content": f"{turn['content']}\n{text}".lstrip("\n")}
+def write_calls(turns: Iterable[Json], write: Callable[[list[Json]], str]) -> list[Json]:
+    """Each turn's calls become a part of its text."""
+    written = []
+    for turn in turns:
+        if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
+            turn = turn | {"content": f"{turn['content']}\n{write(calls)}".lstrip("\n")}
+        written.append(turn)
+    return written
+
+
+def _as_list(calls: list[Json]) -> str:
+    return f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
+
+
+def attach_tools(turns: list[Json], tools: list[Json]) -> list[Json]:
+    """For a template that prints the `tools` of a system message."""
+    listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+    has_system = turns[0]["role"] == "system"
+    system = turns[0] if has_system else {"role": "system", "content": "You can call these tools."}
+    return [system | {"tools": listed}, *turns[has_system:]]

@@ -40,7 +40,7 @@ def plan_turn(template: ChatTemplate, asked: TurnRequest, answer: Grammar | None
     )
     marks = (THINK_OPEN, THINK_CLOSE) if thinking is not Thinking.OFF else ()
     parser = partial(calls or OutputParser, thinking, functions, one_call)
-    return Turn(prompt, grammar, parser, (*marks, calls.open, calls.close) if calls else marks)
+    return Turn(prompt, grammar, parser, (*marks, *calls.marks()) if calls else marks)
 
 
 def _callable_functions(asked: TurnRequest) -> list[Json]:

@@ -34,11 +34,10 @@ class TurnGrammar:
             )
         answers = [self.rule] if self.rule else []
         if calls:
-            self._define_call(functions, calls)
-            more = "" if one_call or not calls.open else '("\\n" call)*'
-            answers.append(f"call {more}")
+            self._define_calls(functions, calls, one_call)
+            answers.append("calls")
             if not (must_call or self.rule):
-                answers += self._free_answers(calls, more)
+                answers += self._free_answers(calls)
         grammar.start = f"{self._reasoning()} ({' | '.join(answers)})"
         return grammar
 
@@ -47,19 +46,20 @@ class TurnGrammar:
         self.grammar.start = f"{self._reasoning()} NO_CALL"
         return self.grammar
 
-    def _define_call(self, functions: list[Json], calls: type[OutputParser]) -> None:
+    def _define_calls(
+        self, functions: list[Json], calls: type[OutputParser], one_call: bool
+    ) -> None:
         functions = [f | {"parameters": simplified(f.get("parameters"))} for f in functions]
-        body = f"({' | '.join(calls.call_rule(self.grammar, function) for function in functions)})"
-        if calls.open:
-            body = f'"\\n" {body} "\\n" {self._mark(calls.close)}'
+        rules = [calls.call_rule(self.grammar, function) for function in functions]
         opening = self._mark(calls.open) if calls.open else ""
-        self.grammar.rules += [f"call: {opening} call_body", f"call_body: {body}"]
+        body = calls.calls_rule(rules, self._mark, one_call)
+        self.grammar.rules += [f"calls: {opening} calls_body", f"calls_body: {body}"]
 
-    def _free_answers(self, calls: type[OutputParser], more: str) -> list[str]:
+    def _free_answers(self, calls: type[OutputParser]) -> list[str]:
         """Any text in which no call starts, with or without calls after it."""
         if not calls.open:
             return ["/(?s:[^{].*)/"]
-        return [ANY_TEXT, f"{self._text_through(calls.open, 'lead')} call_body {more}"]
+        return [ANY_TEXT, f"{self._text_through(calls.open, 'lead')} calls_body"]
 
     def _reasoning(self) -> str:
         if self.thinking is Thinking.OFF:

@@ -46,12 +46,13 @@ RESTRICTED = {
     "--logprobs-mode": ["raw_logprobs"],
     "--tokenizer-mode": ["auto", "hf"],
     "--config-format": ["auto", "hf"],
-    "--runner": ["auto", "generate"],
-    "--convert": ["auto", "none"],
-    "--task": ["auto", "generate"],
+    "--runner": ["auto", "generate", "pooling"],
+    "--convert": ["auto", "none", "embed"],
+    "--task": ["auto", "generate", "embed", "embedding", "score"],
     "--scheduling-policy": ["fcfs"],
     "--chat-template-content-format": ["auto", "string"],
 }
+ASK_FOR_POOLING = ("pooling", "embed", "embedding", "score")  # of those values
 REFUSED = """--enable-lora --lora-modules --trust-request-chat-template
     --skip-tokenizer-init --tokenizer-revision --logits-processors --middleware --tool-parser-plugin
     --enable-prompt-embeds --kv-transfer-config""".split()  # noqa: SIM905
@@ -103,7 +104,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _review_flags(flags: argparse.Namespace) -> None:
-    for flag, value in vars(flags).items():
+    for flag, value in [*vars(flags).items()]:
         if value is None:
             continue
         if flag in REFUSED:
@@ -112,6 +113,8 @@ def _review_flags(flags: argparse.Namespace) -> None:
             raise StartError(
                 f"{flag} {value} is not implemented: use {' or '.join(RESTRICTED[flag])}"
             )
+        if flag in RESTRICTED and value.lower() in ASK_FOR_POOLING:
+            flags.pooler_config = getattr(flags, "pooler_config", None) or {}
         if reason := IGNORED_FLAGS.get(flag) or IGNORED_FLAGS.get(f"{flag}="):
             logger.info("Ignoring %s: %s.", flag, reason)
     if (grammars := flags.structured_outputs_config) is not None:

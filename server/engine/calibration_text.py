@@ -39,6 +39,8 @@ def sample_texts(
     settings: EngineConfig, plan: ModelPlan, tokenizer: Tokenizer, tokens: int
 ) -> list[list[int]]:
     """Half are replies in the model's chat template, if it has one, and the rest free text."""
+    if not plan.prefix:
+        raise StartError("this checkpoint has no head, so it cannot write text: give --text FILE")
     length = min(TEXT_TOKENS, plan.config.rope.max_positions)
     engine = Engine(_sampling_settings(settings, plan, length))
     rng, texts = random.Random(settings.seed), {}

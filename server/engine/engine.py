@@ -2,7 +2,9 @@
 
 import random
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import Machine
@@ -16,10 +18,13 @@ from corelm.ops.runtime.threads import Team
 from corelm.server.engine.constraints import pause_for_grammars
 from corelm.server.engine.lane import Lane
 from corelm.server.engine.metrics import Metrics
+from corelm.server.engine.pooling.pooler import Pooler
+from corelm.server.engine.pooling.settings import with_pooling_overrides
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.blocks import BlockPool
 from corelm.server.engine.schedule.scheduler import Scheduler
 from corelm.server.engine.schedule.token_budget import TokenBudgetTuner
+from corelm.server.engine.schedule.windows import WindowedScheduler
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation.speculator import Speculator
 from corelm.server.engine.validation import RequestValidator
@@ -29,18 +34,23 @@ class Engine:
     """One thread at a time may use it. Its `validator` and `metrics` are for any thread."""
 
     def __init__(self, settings: EngineConfig, may_pin: bool = False) -> None:
+        settings = with_pooling_overrides(settings)
         threads = plan_threads(settings.threads, Machine(), may_pin)
         self.speculator = Speculator(settings) if settings.speculative_config else None
         plan = plan_model(settings, self.speculator.memory if self.speculator else NOTHING)
         self.team = Team(load_kernels(plan.ops.isa, False), threads)  # before any weight is packed
         config = plan.config
         self.spare_bytes = plan.cache.spare_bytes
-        self.validator = RequestValidator(plan.folder, settings, config, plan.cache.max_len)
+        self.validator = RequestValidator(plan, settings, threads.size)
+        self.pooler = Pooler.of(plan, settings, self.validator)
         if self.speculator:
             self.speculator.check(self.validator.tokenizer)
-        self.runner = Runner(start_model(plan))
+        self.runner = (self.pooler.start if self.pooler else Runner)(start_model(plan))
         step_tokens = settings.step_tokens(threads.size)
-        self.scheduler = Scheduler[SequenceState](
+        new_scheduler: Callable[..., Scheduler[SequenceState]] = Scheduler
+        if pages := plan.cache.pages:
+            new_scheduler = partial(WindowedScheduler, pages, config.window, step_tokens)
+        self.scheduler = new_scheduler(
             BlockPool(plan.cache.blocks),
             min(settings.max_num_seqs, step_tokens - min(64, step_tokens // 3)),  # room for prefill
             settings.enable_prefix_caching,
@@ -66,12 +76,11 @@ class Engine:
     def add(self, request: EngineRequest) -> None:
         given, lane = request.params.seed, Lane(self._grammar_threads, max(1, self.team.most - 1))
         sequences = self._unfinished[request] = {}
+        new_sequence = request.sequence_class or SequenceState
         for choice in range(request.choices):
             seed = self._seeds.getrandbits(64) if given is None else given
-            sequence = sequences[choice] = SequenceState(
-                request, choice, seed, self.validator, lane
-            )
-            self.scheduler.add(sequence)
+            sequences[choice] = new_sequence(request, choice, seed, self.validator, lane)
+            self.scheduler.add(sequences[choice])
 
     def abort(self, request: EngineRequest) -> None:
         for sequence in self._unfinished.pop(request, {}).values():
@@ -79,9 +88,6 @@ class Engine:
             self.metrics.count_finish("abort")
             if sequence.constraints:
                 sequence.constraints.cancel()
-
-    def hold(self, request: EngineRequest, is_held: bool) -> None:
-        self.scheduler.hold(request, is_held)
 
     def reset(self) -> None:
         """Drops all requests and the prefix cache, which an interrupted step may have corrupted."""

@@ -82,7 +82,7 @@ class Metrics:
         for name, about, read in (
             ("num_requests_running", "Sequences running.", lambda: len(scheduler.running)),
             ("num_requests_waiting", "Sequences waiting.", lambda: len(scheduler.waiting)),
-            ("kv_cache_usage_perc", "Blocks in use, 0 to 1.", lambda: 1 - pool.free / pool.size),
+            ("kv_cache_usage_perc", "Blocks in use, 0 to 1.", scheduler.usage),
         ):
             series(Gauge, name, about).set_function(read)
         info = {

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
@@ -21,6 +22,7 @@ class EngineRequest:
     rules: TokenRules | None = None  # None if every token is allowed
     marks: Mapping[int, str] = field(default_factory=dict)  # for Detokenizer
     arrival: float = field(default_factory=time.monotonic)
+    sequence_class: Any = None  # a subclass of SequenceState, for what is not generation
 
     @cached_property
     def stop_token_ids(self) -> frozenset[int]:

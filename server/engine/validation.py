@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from threading import Semaphore
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
-from corelm.configs.machine import Machine
-from corelm.configs.model import ModelConfig, eos_token_ids
+from corelm.configs.model import eos_token_ids
 from corelm.configs.sampling import SamplingParams
+from corelm.model.load.plan import ModelPlan
 from corelm.server.engine.constraints import compile_rules
 from corelm.server.engine.generation_config import read_generation_config
 from corelm.server.engine.request import EngineRequest
@@ -20,7 +19,9 @@ from corelm.server.text.tokenizer import load_tokenizer
 class RequestValidator:
     """Safe to use from any thread, so that slow work stays off the engine's thread."""
 
-    def __init__(self, folder: Path, settings: EngineConfig, config: ModelConfig, max_len: int):
+    def __init__(self, plan: ModelPlan, settings: EngineConfig, threads: int) -> None:
+        folder, config, max_len = plan.folder, plan.config, plan.cache.max_len
+        self.has_head = bool(plan.prefix)
         self.max_len, self.vocab_size = max_len, config.vocab_size
         self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
         self.tokenizer = load_tokenizer(folder, settings, config)
@@ -29,9 +30,8 @@ class RequestValidator:
         ends = config.eos_token_ids + generation.eos_token_ids
         ends += eos_token_ids(self.tokenizer.pretrained.eos_token_id, "tokenizer_config.json")
         self.eos_token_ids = frozenset(end for end in ends if 0 <= end < self.vocab_size)
-        turns = Semaphore(settings.threads or Machine().threads())
         self._grammars = GrammarCompiler(
-            self.tokenizer.backend, self.vocab_size, self.eos_token_ids, turns
+            self.tokenizer.backend, self.vocab_size, self.eos_token_ids, Semaphore(threads)
         )
 
     def request(
@@ -43,6 +43,8 @@ class RequestValidator:
         marks: Sequence[str] = (),
     ) -> EngineRequest:
         """A `grammar` replaces the params' structured_outputs. `marks` are for a parser."""
+        if not self.has_head:
+            raise RequestError("this checkpoint has no head to generate with: ask for embeddings")
         room = self.max_len - (params.max_tokens != 0)
         if keep := params.truncate_prompt_tokens:
             if keep == -1:

@@ -134,4 +134,4 @@ class EngineWorker:
 
     def _hold(self, request: EngineRequest, is_held: bool) -> None:
         self._outboxes[request].is_held = is_held
-        self._inbox.put(partial(self.engine.hold, request, is_held))
+        self._inbox.put(partial(self.engine.scheduler.hold, request, is_held))

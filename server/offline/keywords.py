@@ -9,13 +9,13 @@ from typing import Any
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
 from corelm.server.cli.flags import DEFAULT_MODEL, Parser
-from corelm.server.cli.vllm_flags import IGNORED_FLAGS, REFUSED, RESTRICTED
+from corelm.server.cli.vllm_flags import ASK_FOR_POOLING, IGNORED_FLAGS, REFUSED, RESTRICTED
 
 logger = logging.getLogger(__name__)
 
 OWN = {field.name for field in fields(EngineConfig)}
 # vLLM takes these too. Like the refused flags, they are accepted only if they switch nothing on.
-ALSO_REFUSED = """allowed_local_media_path allowed_media_domains mm_processor_kwargs pooler_config
+ALSO_REFUSED = """allowed_local_media_path allowed_media_domains mm_processor_kwargs
     profiler_config attention_config quantization_config structured_outputs_config
     enable_return_routed_experts return_sampling_mask spec_method spec_model spec_tokens""".split()  # noqa: SIM905
 
@@ -30,7 +30,9 @@ def engine_settings(model: str, keywords: dict[str, Any]) -> EngineConfig:
     if isinstance(mode := given.get("compilation_config"), int):
         given["compilation_config"] = {"mode": mode}
     for name in given.keys() - OWN:
-        _review(name, given.pop(name))
+        _review(name, value := given.pop(name))
+        if name in ("runner", "convert", "task") and str(value).lower() in ASK_FOR_POOLING:
+            given.setdefault("pooler_config", {})
     return EngineConfig(model=model, **given)
 
 

@@ -1,4 +1,4 @@
-"""LLM: generation and chat from Python."""
+"""LLM: generation, chat, embeddings and scores from Python."""
 
 import operator
 import os
@@ -17,13 +17,23 @@ from tqdm import tqdm
 from corelm.configs.chat import ChatConfig
 from corelm.configs.errors import RequestError
 from corelm.configs.flag_values import template_text
+from corelm.configs.pooling import PoolingParams
 from corelm.configs.sampling import SamplingParams
 from corelm.server.chat.conversation import Conversation
 from corelm.server.chat.template import ChatTemplate
 from corelm.server.engine.engine import Engine
+from corelm.server.engine.pooling.pooler import NO_POOLING, Pooler, Task
+from corelm.server.engine.pooling.prompts import Truncation
 from corelm.server.engine.request import EngineRequest, Event, fold
 from corelm.server.offline.keywords import engine_settings
-from corelm.server.offline.outputs import RequestOutput, request_output
+from corelm.server.offline.outputs import (
+    EmbeddingOutput,
+    Pooled,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    request_output,
+)
 
 # Text, token ids, {"prompt": text} or {"prompt_token_ids": ids}.
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -101,14 +111,73 @@ class LLM:
                 )
         return self._generate(prompts, sampling_params, use_tqdm, False)
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+        **others: Any,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """One result for each prompt, in order."""
+        _refuse(others)
+        params = pooling_params or PoolingParams()
+        task = self._pooler().embed(
+            _as_batch(prompts),
+            Truncation(truncate_prompt_tokens or params.truncate_prompt_tokens),
+            dimensions=params.dimensions,
+            normalizes=params.use_activation,
+        )
+        return self._pool(task, use_tqdm, lambda row: EmbeddingOutput(row.astype("f4").tolist()))
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: Progress = True,
+        chat_template: str | None = None,
+        **others: Any,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """One result for each document. Give one query for all, or one for each."""
+        _refuse(others)
+        params, source = pooling_params or PoolingParams(), chat_template or self._chat_template
+        queries, documents = ([t] if isinstance(t, str) else list(t) for t in (queries, documents))
+        if params.dimensions or not (queries and documents):
+            raise RequestError("score takes at least one query and document, and no dimensions")
+        task = self._pooler().score(
+            queries,
+            documents,
+            Truncation(truncate_prompt_tokens or params.truncate_prompt_tokens),
+            template=source and template_text(str(source)),
+            is_probability=params.use_activation is not False,
+        )
+        return self._pool(task, use_tqdm, lambda score: ScoringOutput(float(score)))
+
+    def _pooler(self) -> Pooler:
+        if self._engine.pooler is None:
+            raise RequestError(NO_POOLING.replace("--runner pooling", 'runner="pooling"'))
+        return self._engine.pooler
+
+    def _pool(
+        self, task: Task, use_tqdm: Progress, output: Callable[[Any], Pooled]
+    ) -> list[PoolingRequestOutput[Pooled]]:
+        if not task.request.prompts:
+            return []
+        self._run_in_turn([task.request], use_tqdm, "Pooling")
+        results = task.result()
+        return [
+            PoolingRequestOutput(output(result), ids, str(next(self._numbers)))
+            for result, ids in zip(results, task.request.prompts[-len(results) :], strict=True)
+        ]
+
     def _generate(
         self, batch: list[str | list[int]], params: Params, use_tqdm: Progress, adds_special: bool
     ) -> list[RequestOutput]:
-        if os.getpid() != self._process:
-            raise RuntimeError(
-                "an LLM cannot be used after a fork, which leaves its threads behind: start "
-                "processes with multiprocessing's spawn method, and make an LLM in each"
-            )
         params = params or self.get_default_sampling_params()
         each = [params] * len(batch) if isinstance(params, SamplingParams) else params
         if len(each) != len(batch) or not all(isinstance(own, SamplingParams) for own in each):
@@ -123,13 +192,23 @@ class LLM:
                 )
                 # The copy is checked again, as fields may have been set since.
                 requests.append(self._engine.validator.request([ids], replace(own)))
-        bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=None if use_tqdm else True)
-        with self._turn, bar(total=sum(r.choices for r in requests), desc="Generating") as progress:
-            events = self._run(requests, progress.update)
+        events = self._run_in_turn(requests, use_tqdm, "Generating")
         return [
             request_output(self._tokenizer, str(next(self._numbers)), prompt, r, fold(r, events[r]))
             for prompt, r in zip(batch, requests, strict=True)
         ]
+
+    def _run_in_turn(
+        self, requests: list[EngineRequest], use_tqdm: Progress, action: str
+    ) -> dict[EngineRequest, list[Event]]:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "an LLM cannot be used after a fork, which leaves its threads behind: start "
+                "processes with multiprocessing's spawn method, and make an LLM in each"
+            )
+        bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=None if use_tqdm else True)
+        with self._turn, bar(total=sum(r.choices for r in requests), desc=action) as progress:
+            return self._run(requests, progress.update)
 
     def _run(
         self, requests: list[EngineRequest], count_finished: Callable[[int], object]

@@ -1,10 +1,13 @@
 """What LLM returns."""
 
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from corelm.model.sampling.scores import Scores
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.text.tokenizer import Tokenizer
+
+Pooled = TypeVar("Pooled")
 
 
 @dataclass(frozen=True)
@@ -74,3 +77,21 @@ def request_output(
         choices[0].cached_tokens,
         request_id,
     )
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True)
+class PoolingRequestOutput(Generic[Pooled]):
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    request_id: str = field(default="", compare=False)
+    finished: bool = True

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from corelm.configs.errors import RequestError, StartError
+from corelm.configs.pooling import PoolingParams
 from corelm.configs.sampling import SamplingParams
 from corelm.configs.structured_outputs import StructuredOutputsParams
 
@@ -16,10 +17,26 @@ if TYPE_CHECKING:
     from corelm.server.offline.llm import LLM
     from corelm.server.offline.outputs import CompletionOutput, RequestOutput
 
-__all__ = ["LLM", "CompletionOutput", "EngineArgs", "FlexibleArgumentParser", "RequestError", "RequestOutput", "SamplingParams", "StartError", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineArgs",
+    "FlexibleArgumentParser",
+    "PoolingParams",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StartError",
+    "StructuredOutputsParams",
+]
 
 # These import torch, which is slow, so they are loaded only when they are used.
-_MODULES = {"LLM": "llm", "EngineArgs": "keywords", "CompletionOutput": "outputs", "RequestOutput": "outputs"}
+_MODULES = {
+    "LLM": "llm",
+    "EngineArgs": "keywords",
+    "CompletionOutput": "outputs",
+    "RequestOutput": "outputs",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -6,15 +6,18 @@ from corelm.configs.model import Rope
 from corelm.model.load.memory import new_kv_cache
 from corelm.model.load.quantizing import FORMATS
 from corelm.ops.attention import PagedAttention
+from corelm.ops.experts import Experts
 from corelm.ops.formats.codebook_rounding import round_to_nearest
 from corelm.ops.formats.packed import PackedWeight, SketchedWeight
 from corelm.ops.formats.plain import PlainWeight
 from corelm.ops.formats.scanned_head import round_head
+from corelm.ops.gates import RMSNormGated
 from corelm.ops.linear import Linear
-from corelm.ops.norms import GemmaRMSNorm, RMSNorm, RMSNormGated
+from corelm.ops.norms import RMSNorm
 from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
 from corelm.ops.rotary import RotaryEmbedding
 from corelm.ops.runtime.memory import untouched
+from corelm.ops.scaling import GemmaRMSNorm
 from corelm.ops.vocabulary import VocabHead
 
 
@@ -63,6 +66,14 @@ def linear(ops, weight, bias=None, bits=None, input_sizes=None):
     return loaded(op, weight=stored, bias=bias)
 
 
+def experts(ops, gate_up, down, top_k, renormalize, bits=None):
+    count, hidden_size, width = down.shape
+    op = loaded(Experts(ops, hidden_size, width, count, top_k, renormalize))
+    for pair in zip(gate_up, down, strict=True):
+        op.add_expert(*(quantized(op, w, bits, None) if bits else plain(ops, w) for w in pair))
+    return op
+
+
 def vocab_head(ops, weight, bits=None):
     op = VocabHead(ops, *weight.shape)
     if bits:
@@ -71,9 +82,11 @@ def vocab_head(ops, weight, bits=None):
     return loaded(op, weight=stored)
 
 
-def paged_attention(ops, kv_heads, head_size, blocks, dtype, balance=None):
-    op = PagedAttention(ops, kv_heads, head_size)
+def paged_attention(ops, kv_heads, head_size, blocks, dtype, balance=None, window=0):
+    op = PagedAttention(ops, kv_heads, head_size, window=window)
     op.cache = new_kv_cache(op.cache_spec, blocks, dtype)
+    if window:
+        op.cache.pages = torch.arange(blocks).flip(0).int()
     if dtype == torch.int8 and balance is not None:
         op.cache.balance = balance
     return op

@@ -67,6 +67,32 @@ def silu_and_mul():
     yield (), [*calls, (torch.linspace(-120, 120, 998).view(-1, 2).clamp(min=-75),)]
 
 
+gelu_and_mul = silu_and_mul
+
+
+def scale():
+    for _, calls in one_tensor():
+        yield (0.22,), calls
+
+
+def experts():
+    """With ties and NaN among the logits, and with more tokens for an expert than a block holds."""
+    for count, top_k, hidden, width, formats in (
+        (3, 2, 70, 9, (None, 8, 5, 4, "stored 4")),
+        (26, 4, 260, 40, (None,)),
+    ):
+        calls = []
+        for rows in (0, 1, 5, 300):
+            logits = (torch.randn(rows, 2 * count) * 2).round()[:, ::2]
+            logits[3:4, 1] = math.nan
+            calls += [(x, logits) for x in layouts(rows, hidden)]
+            calls.append((torch.randn(rows, hidden), logits, torch.randn(hidden, rows).T))
+        weights = torch.randn(count, 2 * width, hidden) * 0.1, torch.randn(count, hidden, width)
+        yield (*weights, top_k, False), calls
+        for bits in formats:
+            yield (*(weight.bfloat16() for weight in weights), top_k, True, bits), calls
+
+
 def rotary_embedding():
     for head_size, pairs in ((128, 64), (64, 8), (22, 11), (7, 3)):
         for neox in (True, False):
@@ -141,7 +167,10 @@ def paged_attention():
                 lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
             balance = 0.5 + torch.rand(kv_heads, 2, head_size)
             balance[:, 0, 0] = 100
-            yield (kv_heads, head_size, 60, dtype, balance), calls
+            yield (
+                (kv_heads, head_size, 60, dtype, balance, {10: 270, 72: 45}.get(head_size, 0)),
+                calls,
+            )
 
 
 def recurrent_layouts():

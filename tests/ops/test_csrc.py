@@ -11,6 +11,7 @@ MAY_ALSO_INCLUDE = {
     "quantized": {"matmul"},
     "attention": {"matmul", "quantized"},
     "codebook": {"matmul", "quantized"},
+    "experts": {"matmul"},
     "head": {"matmul", "quantized"},
 }
 

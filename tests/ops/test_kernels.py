@@ -50,7 +50,7 @@ def test_bits_do_not_depend_on_threads(name, isa):
             torch.set_num_threads(threads)
             op = build.any_op(CustomOp.registry[name], OpConfig(isa), *setup)
             outputs.append([result for args in calls for result in results(op(*args))])
-        assert all(map(torch.equal, *outputs))
+        assert all(map(has_same_bits, *outputs))
 
 
 @pytest.mark.parametrize("bits", [None, 8, 5, 4, "stored 4"])
@@ -76,8 +76,8 @@ def test_parts_of_a_product_add_up_alike_on_one_thread_or_on_several(isa, bits):
     assert torch.equal(*outputs) and not compare_call(linear, (x,), native(x)).failed
 
 
-def attend_in_chunks(isa, dtype, qkv, size, fill=0.0):
-    attention = build.paged_attention(OpConfig(isa), 2, 24, 20, dtype)
+def attend_in_chunks(isa, dtype, qkv, size, window, fill=0.0):
+    attention = build.paged_attention(OpConfig(isa), 2, 24, 20, dtype, None, window)
     (attention.cache.scales if dtype == torch.int8 else attention.cache.data).fill_(fill)
     outputs = []
     for start in range(0, len(qkv[0]), size):
@@ -88,11 +88,12 @@ def attend_in_chunks(isa, dtype, qkv, size, fill=0.0):
 
 
 @pytest.mark.parametrize("dtype", cases.CACHE_DTYPES)
-def test_attention_has_the_same_bits_at_any_chunk_size_and_over_stale_nan(isa, dtype):
+@pytest.mark.parametrize("window", [0, 270])
+def test_attention_has_the_same_bits_at_any_chunk_size_and_over_stale_nan(isa, dtype, window):
     qkv = cases.fused_qkv(601, 4, 2, 24)
-    whole = attend_in_chunks(isa, dtype, qkv, 601)
+    whole = attend_in_chunks(isa, dtype, qkv, 601, window)
     for size in (1, 3, 21, 32, 257):
-        assert torch.equal(attend_in_chunks(isa, dtype, qkv, size, math.nan), whole)
+        assert torch.equal(attend_in_chunks(isa, dtype, qkv, size, window, math.nan), whole)
 
 
 def test_native_attention_equals_torchs():

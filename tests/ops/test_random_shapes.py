@@ -8,10 +8,11 @@ from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.ops import OpConfig
 from corelm.model.check.kernels import compare_call
 from corelm.model.run.batch import Chunk, Slots, flatten
-from corelm.ops.activation import SigmoidAndMul, SiluAndMul
+from corelm.ops.activation import SiluAndMul
 from corelm.ops.attention import PagedAttention
+from corelm.ops.gates import RMSNormGated, SigmoidAndMul
 from corelm.ops.linear import Linear
-from corelm.ops.norms import RMSNorm, RMSNormGated
+from corelm.ops.norms import RMSNorm
 from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
 from corelm.ops.rotary import RotaryEmbedding
 from corelm.ops.vocabulary import VocabHead

@@ -2,7 +2,10 @@
 // are rows of one matrix product, so the cache is read once.
 //
 // The softmax is computed online. A query's sum is cut into segments at fixed positions. They are
-// merged in order, by one thread or many, so prefill and decode give the same bits.
+// merged in order, by one thread or many, so prefill and decode give the same bits. With a
+// window, tokens behind it have a weight of exactly zero, so skipping their blocks changes no bit.
+#include <cfloat>
+
 #include "attention/kv_cache.h"
 #include "attention/kv_int8.h"
 #include "attention/plan.h"
@@ -58,7 +61,7 @@ class Attention {
       const Task& task = plan.merges[index];
       const int count = rows(*task.span);
       float* states = partials + task.partial;
-      for (int segment = 1; segment < task.end_segment; segment++)
+      for (int segment = 1; segment < task.span->segments(); segment++)
         merge(states, states + segment * count * state_size_, count);
       finish(task, states);
     });
@@ -129,14 +132,15 @@ class Attention {
     const float* query_steps = buffers.query_steps;
     float* scores = buffers.scores;
     const Span& span = *task.span;
-    const int count = rows(span), start = segment * kSegment;
-    const int tokens = std::min(kSegment, span.length() - start), blocks = ceil_div(tokens, kBlock);
+    const int count = rows(span), start = std::max(segment * kSegment, span.first_block() * kBlock);
+    const int tokens = std::min((segment + 1) * kSegment, span.length()) - start;
+    const int blocks = ceil_div(tokens, kBlock);
     // `run` is the number of blocks of values in one product. With few rows it is fastest to read
     // them in memory order, block by block. With many rows, long products gain more.
     const int run = count <= 16 ? 1 : kSegmentBlocks;
-    const int32_t* table = span.blocks + segment * kSegmentBlocks;
+    const int32_t* table = span.blocks + start / kBlock;
     if constexpr (kIsInt8) codec_.prefetch(table, blocks, task.head);
-    PieceLines<Stored> lines{list_pieces(task, segment, blocks, run), cache_.half_stride()};
+    PieceLines<Stored> lines{list_pieces(task, segment, table, blocks, run), cache_.half_stride()};
     for (int block = 0; block < blocks; block++) {
       const Grid own{scores + block * kBlock, kSegment};
       multiply(own, own, query, count, lines, padded_ / 2);
@@ -148,6 +152,7 @@ class Attention {
       const int visible = std::min(tokens, span.position + row / group_ + 1 - start);
       float *own = scores + row * kSegment, *state = states + row * state_size_;
       if constexpr (kIsInt8) codec_.decode_scores(own, query_steps[row], table, blocks, task.head);
+      std::fill_n(own, std::clamp(span.first_seen(row / group_) - start, 0, tokens), -INFINITY);
       weigh(own, visible, blocks * kBlock, state);
       if constexpr (kIsInt8)
         step(state) =
@@ -170,11 +175,11 @@ class Attention {
 
   // Lists the segment's pieces in the order of their use, then the first ones of the next segment,
   // which are only prefetched.
-  const Stored* const* list_pieces(const Task& task, int segment, int blocks, int run) const {
+  const Stored* const* list_pieces(const Task& task, int segment, const int32_t* table, int blocks,
+                                   int run) const {
     thread_local std::vector<const Stored*> list;
     list.resize(2 * kSegmentBlocks * cache_.pieces + kAhead);
     const Stored** next = list.data();
-    const int32_t* table = task.span->blocks + segment * kSegmentBlocks;
     for (int block = 0; block < blocks; block++)
       for (int piece = 0; piece < cache_.pieces; piece++)
         *next++ = cache_.keys(table[block], task.head, piece);
@@ -182,7 +187,7 @@ class Attention {
       for (int piece = 0; piece < cache_.pieces; piece++)
         for (int block = first; block < std::min(blocks, first + run); block++)
           *next++ = cache_.values(table[block], task.head, piece);
-    const int upcoming = table[segment + 1 < task.span->segments() ? kSegmentBlocks : 0];
+    const int upcoming = table[segment + 1 < task.span->end_segment() ? blocks : 0];
     for (int i = 0; i < kAhead; i++) *next++ = cache_.keys(upcoming, task.head, i % cache_.pieces);
     return list.data();
   }
@@ -193,7 +198,8 @@ class Attention {
     std::fill(scores + visible, scores + width, -INFINITY);
     Floats largest = splat(-INFINITY), total{};
     for (int i = 0; i < width; i += kLanes) largest = max_of(largest, load(scores + i));
-    const float most = max_lanes(largest), scale = scale_;
+    // A row may see nothing of a segment. Its peak must then be finite, or the weights are NaN.
+    const float most = std::max(max_lanes(largest), -FLT_MAX), scale = scale_;
     for (int i = 0; i < width; i += kLanes) {
       const Floats weight = exp_negative((load(scores + i) - most) * scale);
       total += weight;
@@ -236,11 +242,12 @@ class Attention {
 }  // namespace
 
 // Writes the new keys and values to the cache, then attends. Only an int8 cache has scales and a
-// balance (kv_int8.h).
+// balance (kv_int8.h). `pages` is empty, or as Window in plan.h has it.
 void paged_attention(const Output& out, const Output& cache, const Output& scales,
                      const Tensor& balance, const Tensor& query, const Tensor& key,
                      const Tensor& value, const Tensor& positions, const Tensor& starts,
-                     const Tensor& block_tables, float scale) {
+                     const Tensor& block_tables, const Tensor& pages, float scale,
+                     int64_t window_size) {
   require(query.rank == 3 && cache.rank == 5 && query.rows() >= query.shape[0] && scale > 0,
           "paged_attention: expected [tokens, heads, head_size], a cache and a positive scale");
   const int64_t tokens = query.shape[0], kv_heads = cache.shape[1], head_size = query.width();
@@ -250,7 +257,8 @@ void paged_attention(const Output& out, const Output& cache, const Output& scale
               cache.has_shape({cache.shape[0], kv_heads, 2, kBlock,
                                round_up(head_size, cache.holds<int8_t>() ? kRotation : kPanel)}),
           "paged_attention: shapes do not agree");
-  const std::vector<Span> spans = find_spans(positions, starts, block_tables, cache.shape[0]);
+  Window window{int(std::clamp<int64_t>(window_size, 0, INT_MAX)), pages, {}};
+  const auto spans = find_spans(positions, starts, block_tables, cache.shape[0], window);
   const auto run = [&](const auto& attention) {
     // Everything is written first: a sequence may read blocks that another fills in this step.
     attention.write(spans, Rows(key), Rows(value));

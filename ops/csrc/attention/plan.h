@@ -2,6 +2,8 @@
 #pragma once
 #include <omp.h>
 
+#include <climits>
+
 #include "attention/kv_cache.h"
 #include "layout.h"
 #include "matmul/product.h"
@@ -16,33 +18,57 @@ struct Span {
   const int32_t* blocks;  // the sequence's block table
   int64_t first_token;    // in the batch
   int position, tokens;
+  int window;  // how many tokens a query sees, its own included
+
   int length() const { return position + tokens; }
-  int segments() const { return ceil_div(length(), kSegment); }
+  int first_seen(int token) const { return std::max(0, position + token + 1 - window); }
+  int first_block() const { return first_seen(0) / kBlock; }  // those before it may be gone
+  int first_segment() const { return first_seen(0) / kSegment; }
+  int end_segment() const { return ceil_div(length(), kSegment); }
+  int segments() const { return end_segment() - first_segment(); }
+};
+
+// A layer with a window has fewer blocks than the others. `pages` tells which of them stands in
+// for each entry of a block table, and `tables` gets the translated tables.
+struct Window {
+  int size;  // 0 for none
+  const Tensor& pages;
+  std::vector<int32_t> tables;
 };
 
 // Checks the batch's layout against the cache, and cuts its tokens into spans.
 inline std::vector<Span> find_spans(const Tensor& positions, const Tensor& starts,
-                                    const Tensor& block_tables, int64_t cache_blocks) {
+                                    const Tensor& block_tables, int64_t cache_blocks,
+                                    Window& window) {
   require(block_tables.rank == 2, "paged_attention: expected a block table for each sequence");
   const int64_t sequences = block_tables.rows();
   const int32_t* position = positions.dense<int32_t>();
   const int32_t* start = checked_starts(starts, sequences, positions.width());
+  const int32_t* pages = window.pages.width() ? window.pages.dense<int32_t>() : nullptr;
+  if (pages) window.tables.resize(sequences * block_tables.width());
   std::vector<Span> spans;
   for (int64_t sequence = 0; sequence < sequences; sequence++) {
-    const int32_t* blocks = block_tables.dense<int32_t>() + sequence * block_tables.width();
+    const int64_t offset = sequence * block_tables.width(), own = spans.size();
+    const int32_t* given = block_tables.dense<int32_t>() + offset;
+    const int32_t* blocks = pages ? window.tables.data() + offset : given;
     const int64_t first = start[sequence], end = start[sequence + 1];
     if (first == end) continue;
     for (int64_t token = first; token < end; token++) {
       require(position[first] >= 0 && position[token] == position[first] + (token - first),
               "paged_attention: a sequence's positions must be consecutive");
       if (token == first || position[token] % kBlock == 0)
-        spans.push_back({blocks, token, position[token], 0});
+        spans.push_back({blocks, token, position[token], 0, window.size ? window.size : INT_MAX});
       spans.back().tokens++;
     }
     const int64_t used = ceil_div(spans.back().length(), kBlock);
     require(used <= block_tables.width(), "paged_attention: a block table is too short");
-    for (int64_t i = 0; i < used; i++)
+    for (int64_t i = spans[own].first_block(); i < used; i++) {
+      if (pages) {
+        require(given[i] >= 0 && given[i] < window.pages.width(), "paged_attention: no such page");
+        window.tables[offset + i] = pages[given[i]];
+      }
       require(blocks[i] >= 0 && blocks[i] < cache_blocks, "paged_attention: no such block");
+    }
   }
   return spans;
 }
@@ -71,11 +97,12 @@ inline Plan plan_tasks(const std::vector<Span>& spans, int64_t kv_heads, int64_t
       const int64_t partial_size = span.tokens * token_size;
       const bool has_room = plan.partials_size + span.segments() * partial_size <= kMostPartials;
       if (span.segments() == 1 || !(few || span.tokens <= 8) || !has_room) {
-        plan.tasks.push_back({&span, head, 0, span.segments(), -1});
+        plan.tasks.push_back({&span, head, span.first_segment(), span.end_segment(), -1});
         continue;
       }
-      plan.merges.push_back({&span, head, 0, span.segments(), plan.partials_size});
-      for (int segment = 0; segment < span.segments(); segment++) {
+      plan.merges.push_back(
+          {&span, head, span.first_segment(), span.end_segment(), plan.partials_size});
+      for (int segment = span.first_segment(); segment < span.end_segment(); segment++) {
         plan.tasks.push_back({&span, head, segment, segment + 1, plan.partials_size});
         plan.partials_size += partial_size;
       }

@@ -1,7 +1,7 @@
 // Linear on a codebook weight. Its dot products are exact integers, and its chunks are added in
 // order without fused arithmetic, so the result has the same bits on every instruction set.
 #include "codebook/codebook.h"
-#include "matmul/row_blocks.h"
+#include "matmul/matrix.h"
 #include "quantized/matrix_unit.h"
 #include "registry.h"
 
@@ -202,69 +202,78 @@ ALWAYS_INLINE inline void multiply_codes(const ChunkProduct& chunk, int rows,
   with_rows<kFewRows>(rows, [&]<int Rows>() { multiply_as_decoded<Rows>(chunk, decode, streams); });
 }
 
-void prepare_row(const RowBlocks<int8_t>& blocks, int64_t row, InputTerms* terms, int64_t rows,
-                 const float* x, const float* balance, int64_t inputs, const CodeLayout& layout) {
-  thread_local Scratch scratch;
-  float *whole, *steps;
-  scratch.divide(Slice(whole, layout.padded), Slice(steps, layout.chunks()));
-  quantize_input(whole, steps, x, balance, inputs);
-  for (int64_t block = 0; block < layout.padded / kRotation; block++) {
-    Floats sums{};
-    UNROLLED_FOR (int i = 0; i < kRotation; i += kLanes)
-      sums += load(whole + block * kRotation + i);
-    const Ints halves = __builtin_convertvector(sum_halves(sums), Ints);
-    InputTerms& own = terms[block / kChunkBlocks * rows + row];
-    own.step = steps[block / kChunkBlocks];
-    own.starts[block % kChunkBlocks] = BlockSum::start(int16_t(halves[0]), int16_t(halves[2]));
+template <int Bits>
+class CodebookMatrix : public Matrix {
+ public:
+  CodebookMatrix(int64_t outputs, const CodeLayout& layout, const Tensor& panels,
+                 const Tensor& scales, const Tensor& levels, const Tensor& balance)
+      : Matrix(outputs, balance.width(), kChunk + sizeof(InputTerms)),
+        layout_(layout),
+        codes_(panels.dense<uint8_t>()),
+        scales_(scales.dense<Bf16>()),
+        balance_(balance.dense<float>()),
+        decode_(levels.dense<int8_t>()) {}
+
+  void set_row(InputBlock x, int row, const float* source) const override {
+    thread_local Scratch scratch;
+    float *whole, *steps;
+    scratch.divide(Slice(whole, layout_.padded), Slice(steps, layout_.chunks()));
+    quantize_input(whole, steps, source, balance_, inputs);
+    for (int64_t block = 0; block < layout_.padded / kRotation; block++, whole += kRotation) {
+      const int64_t chunk = block / kChunkBlocks, place = block % kChunkBlocks;
+      int8_t* bytes = x.inputs<int8_t>(chunk) + row * kChunk + place * kRotation;
+      Floats sums{};
+      UNROLLED_FOR (int i = 0; i < kRotation; i += kLanes)
+        sums += load(whole + i), store_whole(bytes + i, load(whole + i));
+      const Ints halves = __builtin_convertvector(sum_halves(sums), Ints);
+      InputTerms& own = terms(x, chunk)[row];
+      own.step = steps[chunk];
+      own.starts[place] = BlockSum::start(int16_t(halves[0]), int16_t(halves[2]));
+    }
   }
-  blocks.set_row(row, whole);
-}
+
+  void multiply(Grid result, Grid work, InputBlock x, int64_t panel,
+                ChunkRange range) const override {
+    Streams<Bits> streams{codes_ + layout_.offset(panel), layout_.stride};
+    streams.next += range.first * kChunkBlocks * kBlockBytes;
+    for (int64_t index = range.first; index < range.end;
+         index++, streams.next += kChunkBlocks * kBlockBytes) {
+      const ChunkProduct chunk{x.inputs<int8_t>(index), terms(x, index),
+                               scales_ + (panel * layout_.chunks() + index) * kPanel,
+                               range.sums(index, work, result),
+                               layout_.chunk_size(index) / kRotation};
+      prefetch<64>(chunk.scales + 4 * kPanel);
+      multiply_codes(chunk, x.rows, decode_, streams);
+    }
+  }
+
+ private:
+  InputTerms* terms(InputBlock x, int64_t chunk) const {
+    return x.terms<InputTerms>(layout_.chunks()) + chunk * x.rows;
+  }
+
+  const CodeLayout layout_;
+  const uint8_t* const codes_;
+  const Bf16* const scales_;
+  const float* const balance_;
+  const Decoder<Bits> decode_;
+};
 
 }  // namespace
 
-// codebook.h describes panels and scales. A bias of shape [0] means none.
+std::unique_ptr<Matrix> codebook_matrix(int64_t outputs, const Tensor& panels, const Tensor& scales,
+                                        const Tensor& levels, const Tensor& balance) {
+  const CodeLayout layout(panels, outputs, balance.width());
+  require(scales.has_shape({layout.panels, layout.chunks(), kPanel}) &&
+              levels.has_shape({1 << layout.bits}) && balance.rank == 1,
+          "the tensors of a codebook weight do not agree");
+  if (layout.bits == 4)
+    return std::make_unique<CodebookMatrix<4>>(outputs, layout, panels, scales, levels, balance);
+  return std::make_unique<CodebookMatrix<5>>(outputs, layout, panels, scales, levels, balance);
+}
+
 void codebook_linear(const Output& out, const Tensor& x, const Tensor& panels, const Tensor& scales,
                      const Tensor& levels, const Tensor& balance, const Tensor& bias) {
-  const CodeLayout layout(panels, out.width(), x.width());
-  const int64_t rows = x.rows(), inputs = x.width(), chunks = layout.chunks();
-  require(out.rows() == rows && scales.has_shape({layout.panels, chunks, kPanel}) &&
-              levels.has_shape({1 << layout.bits}) && balance.has_shape({inputs}),
-          "linear: shapes do not agree");
-  const Rows source(x);
-  const Results results(out, bias, x.width());
-  const uint8_t* codes = panels.dense<uint8_t>();
-  const Bf16* all_scales = scales.dense<Bf16>();
-  const float* factors = balance.dense<float>();
-  if (rows == 0) return;
-
-  thread_local Scratch scratch;
-  const RowBlocks<int8_t> blocks(rows, layout.padded, scratch);
-  std::vector<InputTerms> terms(chunks * rows);
-  parallel_input_rows(rows, inputs, [&](int64_t row) {
-    std::vector<float> spare;
-    prepare_row(blocks, row, terms.data(), rows, source.read(row, spare), factors, inputs, layout);
-  });
-  const auto run = [&]<int Bits>(const Decoder<Bits>& decode) {
-    results.fill(blocks,
-                 [&](Grid result, Grid work, int64_t block, int64_t panel, ChunkRange range) {
-                   const int height = blocks.height(block);
-                   Streams<Bits> streams{codes + layout.offset(panel), layout.stride};
-                   streams.next += range.first * kChunkBlocks * kBlockBytes;
-                   for (int64_t index = range.first; index < range.end;
-                        index++, streams.next += kChunkBlocks * kBlockBytes) {
-                     const ChunkProduct chunk{blocks.data(block) + index * height * kChunk,
-                                              &terms[index * rows + blocks.first_row(block)],
-                                              all_scales + (panel * chunks + index) * kPanel,
-                                              range.sums(index, work, result),
-                                              layout.chunk_size(index) / kRotation};
-                     prefetch<64>(chunk.scales + 4 * kPanel);
-                     multiply_codes(chunk, height, decode, streams);
-                   }
-                 });
-  };
-  if (layout.bits == 4)
-    run(Decoder<4>(levels.dense<int8_t>()));
-  else
-    run(Decoder<5>(levels.dense<int8_t>()));
+  apply_matrix(out, x, *codebook_matrix(out.width(), panels, scales, levels, balance), bias);
 }
 REGISTER_KERNEL(codebook_linear, Gil::kRelease, Fusion::kAfterPerToken);

@@ -1,30 +1,40 @@
+// Linear on an unquantized weight.
+#include "matmul/matrix.h"
 #include "matmul/packed.h"
-#include "matmul/row_blocks.h"
 #include "registry.h"
 
-// A bias of shape [0] means that there is none.
-void linear(const Output& out, const Tensor& x, const Tensor& packed, const Tensor& bias) {
-  const Packed& weight = Packed::of(packed);
-  const Rows inputs(x);
-  const int64_t rows = x.rows();
-  require(x.width() == weight.inputs && out.rows() == rows && out.width() == weight.outputs,
-          "linear: shapes do not agree");
-  const Results results(out, bias, x.width());
-  if (rows == 0) return;
+namespace {
 
-  thread_local Scratch scratch;
-  weight.with_format([&]<class Lines>() {
-    using Input = typename Lines::Math::Input;
-    const RowBlocks<Input> blocks(rows, weight.inputs, scratch);
-    parallel_input_rows(rows, weight.inputs, [&](int64_t row) {
-      std::vector<float> spare;
-      blocks.set_row(row, inputs.read(row, spare));
-    });
-    results.fill(blocks,
-                 [&](Grid result, Grid work, int64_t block, int64_t panel, ChunkRange range) {
-                   weight.multiply_range<Lines>(result, work, blocks.data(block),
-                                                blocks.height(block), panel, range);
-                 });
-  });
+template <class Lines>
+class PackedMatrix : public Matrix {
+  using Input = typename Lines::Math::Input;
+
+ public:
+  explicit PackedMatrix(const Packed& weight)
+      : Matrix(weight.outputs, weight.inputs, kChunk * sizeof(Input)), weight_(weight) {}
+
+  void set_row(InputBlock x, int row, const float* source) const override {
+    arrange_row(x.inputs<Input>(), x.rows, row, source, inputs, round_up(inputs, 8));
+  }
+
+  void multiply(Grid result, Grid work, InputBlock x, int64_t panel,
+                ChunkRange range) const override {
+    weight_.multiply_range<Lines>(result, work, x.inputs<Input>(), x.rows, panel, range);
+  }
+
+ private:
+  const Packed& weight_;
+};
+
+}  // namespace
+
+std::unique_ptr<Matrix> packed_matrix(const Tensor& packed) {
+  const Packed& weight = Packed::of(packed);
+  if (weight.is_bf16) return std::make_unique<PackedMatrix<CompactLines>>(weight);
+  return std::make_unique<PackedMatrix<FloatLines>>(weight);
+}
+
+void linear(const Output& out, const Tensor& x, const Tensor& packed, const Tensor& bias) {
+  apply_matrix(out, x, *packed_matrix(packed), bias);
 }
 REGISTER_KERNEL(linear, Gil::kRelease, Fusion::kAfterPerToken);

@@ -1,6 +1,6 @@
 // Linear on a quantized weight. Each chunk of a row of x is quantized to int8 with its own scale,
 // so a row's bits do not depend on the other rows.
-#include "matmul/row_blocks.h"
+#include "matmul/matrix.h"
 #include "quantized/matrix_unit.h"
 #include "quantized/quantized.h"
 #include "registry.h"
@@ -11,21 +11,6 @@ struct ChunkTerms {
   float step;
   int32_t offset;  // cancels the zero point of 128 in the weight's bytes
 };
-
-void quantize_row(const RowBlocks<int8_t>& blocks, int64_t row, ChunkTerms* terms, int64_t rows,
-                  const float* x, const Quantized& weight) {
-  thread_local Scratch scratch;
-  float* steps = scratch.floats(weight.padded);
-  fill_rotated(steps, weight.inputs, [&](int64_t i) { return x[i] * weight.balance[i]; });
-  for (int64_t chunk = 0; chunk < weight.chunks; chunk++) {
-    float* own = steps + chunk * kChunk;
-    const float step = to_steps<true>(own, weight.chunk_size(chunk), 127);
-    Floats sum{};
-    for (int i = 0; i < weight.chunk_size(chunk); i += kLanes) sum += load(own + i);
-    terms[chunk * rows + row] = {step, kSignedBytes ? 0 : int32_t(-128 * sum_lanes(sum))};
-  }
-  blocks.set_row(row, steps);
-}
 
 // Scales one chunk's integer dot products, and adds them to the sums of the chunks before.
 struct ScaledSums {
@@ -57,44 +42,64 @@ ALWAYS_INLINE inline void multiply_bytes(const ScaledSums& sums, const int8_t* x
   multiply_chunk(sums, x, rows, lines, count);
 }
 
-}  // namespace
+class IntegerMatrix : public Matrix {
+ public:
+  IntegerMatrix(int64_t outputs, const Quantized& weight)
+      : Matrix(outputs, weight.inputs, kChunk + sizeof(ChunkTerms)), weight_(weight) {}
 
-// quantized.h describes codes, groups, scales and balance. A bias of shape [0] means none.
-void integer_linear(const Output& out, const Tensor& x, const Tensor& codes, const Tensor& groups,
-                    const Tensor& scales, const Tensor& balance, const Tensor& bias) {
-  const Quantized weight(codes, groups, scales, balance, out.width());
-  const Rows inputs(x);
-  const int64_t rows = x.rows();
-  require(x.width() == weight.inputs && out.rows() == rows, "linear: shapes do not agree");
-  const Results results(out, bias, x.width());
-  if (rows == 0) return;
+  void set_row(InputBlock x, int row, const float* source) const override {
+    thread_local Scratch scratch;
+    float* steps = scratch.floats(weight_.padded);
+    const float* balance = weight_.balance;
+    fill_rotated(steps, inputs, [&](int64_t i) { return source[i] * balance[i]; });
+    for (int64_t chunk = 0; chunk < weight_.chunks; chunk++, steps += kChunk) {
+      const int size = weight_.chunk_size(chunk);
+      const float step = to_steps<true>(steps, size, 127);
+      int8_t* whole = x.inputs<int8_t>(chunk) + row * kChunk;
+      Floats sum{};
+      for (int i = 0; i < size; i += kLanes)
+        sum += load(steps + i), store_whole(whole + i, load(steps + i));
+      terms(x, chunk)[row] = {step, kSignedBytes ? 0 : int32_t(-128 * sum_lanes(sum))};
+    }
+  }
 
-  thread_local Scratch scratch;
-  const RowBlocks<int8_t> blocks(rows, weight.padded, scratch);
-  std::vector<ChunkTerms> terms(weight.chunks * rows);
-  parallel_input_rows(rows, weight.inputs, [&](int64_t row) {
-    std::vector<float> spare;
-    quantize_row(blocks, row, terms.data(), rows, inputs.read(row, spare), weight);
-  });
-  results.fill(blocks, [&](Grid result, Grid work, int64_t block, int64_t panel, ChunkRange range) {
+  void multiply(Grid result, Grid work, InputBlock x, int64_t panel,
+                ChunkRange range) const override {
     const auto run = [&](auto lines) {
-      const int height = blocks.height(block);
       lines.streams.next += range.first * kChunk / 4 * lines.kStreamBytes;
       for (int64_t chunk = range.first; chunk < range.end; chunk++) {
-        const ScaledSums sums{range.sums(chunk, work, result),
-                              &terms[chunk * rows + blocks.first_row(block)],
-                              weight.scales_of(panel, chunk)};
+        const ScaledSums sums{range.sums(chunk, work, result), terms(x, chunk),
+                              weight_.scales_of(panel, chunk)};
         prefetch<kUnitBytes>(sums.scales + kPanel);
-        multiply_bytes(sums, blocks.data(block) + chunk * height * kChunk, height, lines,
-                       weight.chunk_size(chunk) / 4);
+        multiply_bytes(sums, x.inputs<int8_t>(chunk), x.rows, lines, weight_.chunk_size(chunk) / 4);
       }
     };
-    const Streams<Int8Lines::kStreams> streams{weight.codes_of(panel), weight.stride};
-    if (weight.groups)
+    const Streams<Int8Lines::kStreams> streams{weight_.codes_of(panel), weight_.stride};
+    if (weight_.groups)
       run(Int4Lines{streams,
-                    weight.groups_of(panel) + range.first * kChunk / kRotation * kUnitBytes});
+                    weight_.groups_of(panel) + range.first * kChunk / kRotation * kUnitBytes});
     else
       run(Int8Lines{streams});
-  });
+  }
+
+ private:
+  ChunkTerms* terms(InputBlock x, int64_t chunk) const {
+    return x.terms<ChunkTerms>(weight_.chunks) + chunk * x.rows;
+  }
+
+  const Quantized weight_;
+};
+
+}  // namespace
+
+std::unique_ptr<Matrix> integer_matrix(int64_t outputs, const Tensor& codes, const Tensor& groups,
+                                       const Tensor& scales, const Tensor& balance) {
+  return std::make_unique<IntegerMatrix>(outputs,
+                                         Quantized(codes, groups, scales, balance, outputs));
+}
+
+void integer_linear(const Output& out, const Tensor& x, const Tensor& codes, const Tensor& groups,
+                    const Tensor& scales, const Tensor& balance, const Tensor& bias) {
+  apply_matrix(out, x, *integer_matrix(out.width(), codes, groups, scales, balance), bias);
 }
 REGISTER_KERNEL(integer_linear, Gil::kRelease, Fusion::kAfterPerToken);

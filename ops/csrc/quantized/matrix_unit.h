@@ -7,7 +7,7 @@
 using DecodedChunk = Bytes[kChunk / 4][kPanelVectors];  // lines, as dot_quads takes them
 
 // Calls finish(row, column, dots) for each vector of the product of x, [rows][kChunk], and `count`
-// lines, a multiple of 16. It may read up to 15 rows past x's end: RowBlocks has that room.
+// lines, a multiple of 16. It may read up to 15 rows past x's end, which callers allow for.
 inline void multiply_on_matrix_unit(const int8_t* x, int rows, const DecodedChunk& lines, int count,
                                     const auto& finish) {
   const MatrixUnit unit;

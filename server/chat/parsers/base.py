@@ -3,6 +3,7 @@
 It takes one character at a time, so the result does not depend on how the output is chunked.
 """
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ class OutputParser:
     open = close = ""  # the marks before and after a call
     other_opens: tuple[str, ...] = ()  # text that also starts a call, and is a part of it
     lists_arguments = False  # True if its template loops over the arguments, and so needs an object
+    tools_in_system = False  # True if its template takes the tools from the system message
 
     def __init__(self, thinking: Thinking, functions: Sequence[Json] = (), one_call: bool = False):
         self.calls_made = 0
@@ -58,6 +60,28 @@ class OutputParser:
     def call_rule(cls, grammar: Grammar, function: Json) -> str:
         """The grammar of a valid call, between its marks."""
         raise NotImplementedError
+
+    @classmethod
+    def calls_rule(cls, calls: list[str], mark: Callable[[str], str], one_call: bool) -> str:
+        """The grammar of all that follows the first opening mark. `mark` gives a mark's own."""
+        call = f'"\\n" ({" | ".join(calls)}) "\\n" {mark(cls.close)}'
+        return call if one_call else f'{call} ("\\n" {mark(cls.open)} {call})*'
+
+    @classmethod
+    def marks(cls) -> tuple[str, ...]:
+        """All that it must see, even where they are special tokens."""
+        return cls.open, cls.close
+
+    @classmethod
+    def call_id(cls, given: str) -> str:
+        """A client's id of a call, as the template wants it."""
+        return given
+
+    @classmethod
+    def write(cls, calls: list[Json]) -> str:
+        """Past calls, for a template that has tools, but would drop these."""
+        texts = (json.dumps(call, ensure_ascii=False) for call in calls)
+        return "\n".join(f"<tool_call>\n{text}\n</tool_call>" for text in texts)
 
     @classmethod
     def call_pattern(cls) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from corelm.server.chat.parsers.base import OutputParser
@@ -30,7 +30,7 @@ class HermesCalls(OutputParser):
     @classmethod
     def call_rule(cls, grammar: Grammar, function: Json) -> str:
         head = f'{{"name": {literal(function["name"])}, "{cls.arguments_key}": '
-        return f'{literal(head)} {grammar.json_schema(_arguments_schema(function))} "}}"'
+        return f'{literal(head)} {grammar.json_schema(arguments_schema(function))} "}}"'
 
     def _call_head(self) -> None:
         if self._held[-1] == "{" and (head := CALL_HEAD.fullmatch(self._held)):
@@ -60,7 +60,7 @@ class HermesCalls(OutputParser):
     def _whole_call(self) -> None:
         """Parses calls in a list, or with keys in another order. Anything else becomes content."""
         try:
-            calls = [*map(self._read_call, _json_values(self._held.removesuffix(self.close)))]
+            calls = [*map(self._read_call, _json_values(self._call_text()))]
         except (ValueError, AttributeError, KeyError, RecursionError):
             calls = []
         if not calls:
@@ -70,6 +70,9 @@ class HermesCalls(OutputParser):
             self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
         self._held, self.is_in_call = "", False
         return None
+
+    def _call_text(self) -> str:
+        return self._held.removesuffix(self.close)
 
     def _read_call(self, value: Any) -> tuple[str, Json]:
         call = value["function"] if isinstance(value.get("function"), dict) else value
@@ -89,6 +92,10 @@ class LlamaCalls(HermesCalls):
     @classmethod
     def recognizes(cls, template: str) -> bool:
         return '"parameters": ' in template and HermesCalls.open not in template
+
+    @classmethod
+    def calls_rule(cls, calls: list[str], mark: Callable[[str], str], one_call: bool) -> str:
+        return f"({' | '.join(calls)})"
 
     @classmethod
     def call_pattern(cls) -> str:
@@ -115,7 +122,7 @@ def _json_values(text: str) -> Iterator[Any]:
         text = text[end:]
 
 
-def _arguments_schema(function: Json) -> Json:
+def arguments_schema(function: Json) -> Json:
     """A function has no use for other arguments, so a plain list of properties is closed."""
     schema: Json = function.get("parameters") or {"properties": {}}
     listed, required = schema.get("properties"), schema.get("required", [])

@@ -32,9 +32,6 @@ class BlockPool:
     def free(self) -> int:
         return self.size - len(self._users)
 
-    def in_use(self, block: int) -> bool:
-        return block in self._users
-
     def users(self, block: int) -> int:
         return self._users.get(block, 0)
 

@@ -7,7 +7,7 @@ draft is computed after the known tokens, and counts only once it has been accep
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -94,6 +94,9 @@ class Scheduler(Generic[S]):
             share.is_held = is_held
             self._blocked.clear()
 
+    def usage(self) -> float:
+        return 1 - self.pool.free / self.pool.size
+
     def active(self) -> list[S]:
         return [s for s in self.running if not self.shares[s.owner].is_held]
 
@@ -136,7 +139,7 @@ class Scheduler(Generic[S]):
     def _grow_running(self) -> None:
         """Gives each sequence blocks for its new tokens."""
         for sequence in [s for s in self.running if self._blocks_needed(s) > 0]:
-            while sequence.blocks and self._blocks_needed(sequence) > self.pool.free:
+            while sequence.blocks and not self._fits(sequence):
                 self._preempt(victim := first_to_yield(self._seated))
                 self._blocked.add(victim)
             if sequence.blocks:
@@ -146,12 +149,9 @@ class Scheduler(Generic[S]):
         """Preempts others for it, but only if that can be enough."""
         if claimant not in self._seated or claimant.running or claimant.is_held:
             return
-        victims, users = list(yielding_to(claimant, self._seated)), Counter[int]()
-        for share, count in Counter(victims).items():
-            for sequence in share.running[-count:]:
-                users.update(sequence.blocks)
-        freed = sum(count == self.pool.users(block) for block, count in users.items())
-        if self._blocks_needed(claimant.waiting[0]) <= self.pool.free + freed:
+        victims = list(yielding_to(claimant, self._seated))
+        leaving = [s for share, count in Counter(victims).items() for s in share.running[-count:]]
+        if self._fits(claimant.waiting[0], leaving=leaving):
             while not self._admit(claimant) and victims:
                 self._preempt(victims.pop(0))
 
@@ -164,6 +164,8 @@ class Scheduler(Generic[S]):
         for share in sorted(
             backlogs, key=lambda s: 0 if s is oldest and self._oldest_is_due else backlogs[s]
         ):
+            if share is oldest and taken and backlogs[share] > budget.tokens:
+                continue  # its chunk would hold up those that overtook it, so it gets the next step
             started = iter([s for s in share.running if s.uncomputed and not s.is_paused])
             while not budget.spent:
                 sequence = next(started, None) or self._admit(share)
@@ -212,6 +214,12 @@ class Scheduler(Generic[S]):
     def _blocks_needed(self, sequence: S) -> int:
         return math.ceil(len(sequence.tokens) / BLOCK_SIZE) - len(sequence.blocks)
 
+    def _fits(self, sequence: S, shared: int = 0, leaving: Sequence[S] = ()) -> bool:
+        """If `shared` of its blocks are others' too, and those that are `leaving` have left."""
+        users = Counter(block for other in leaving for block in other.blocks)
+        freed = sum(count == self.pool.users(block) for block, count in users.items())
+        return self._blocks_needed(sequence) - shared <= self.pool.free + freed
+
     def _grow(self, sequence: S) -> None:
         needed = self._blocks_needed(sequence)
         plenty = self.pool.free - needed - self.pool.size // 2
@@ -232,8 +240,7 @@ class Scheduler(Generic[S]):
         skipped = self.states.reusable(prefixes) if self.states else len(hits)
         if skipped is None:
             return None
-        shared = sum(self.pool.in_use(block) for block, _ in hits[:skipped])
-        if self._blocks_needed(sequence) - shared > self.pool.free:
+        if not self._fits(sequence, sum(self.pool.users(block) > 0 for block, _ in hits[:skipped])):
             self._blocked.add(share)
             return None
         if self.states:

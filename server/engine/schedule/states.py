@@ -68,7 +68,7 @@ class StatePool:
             if prefixes[count - 1] in self._written:
                 return None
             if (slot := self.slots.find(prefixes[count - 1])) is not None:
-                return count if self.slots.free > (not self.slots.in_use(slot)) else None
+                return count if self.slots.free > (not self.slots.users(slot)) else None
         return 0 if self.slots.free else None
 
     def start(self, sequence: Hashable, prefixes: Sequence[int], skipped: int, length: int) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 
 from corelm.model.run.batch import Chunk, Slots
 from corelm.model.run.runner import Job, Runner
+from corelm.model.sampling.adjustments import Table
 from corelm.model.sampling.bitmask import words
-from corelm.model.sampling.sampler import Sampler, Table
+from corelm.model.sampling.sampler import Sampler
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation.acceptance import Acceptance, Guess
 from corelm.server.engine.speculation.draft_cache import DraftCache, Place, Places

@@ -43,7 +43,7 @@ class Speculator:
             return
         logger.info("Loading the draft model, %d MiB.", self.memory.weights >> 20)
         slots = draft_plan.DRAFT_SLOTS if plan.sizes.state else 0
-        own = start_model(replace(plan, cache=served.cache._replace(slots=slots)))
+        own = start_model(replace(plan, cache=served.cache._replace(slots=slots, pages=None)))
         cache: DraftCache = OwnCache(slots)
         if not self.settings.model:
             cache = SharedCache(states)

@@ -12,7 +12,6 @@ from tests.checkpoints import (
     assert_matches_transformers,
     byte_tokenizer,
     eager,
-    edit_json,
     edit_weights,
     logprob_errors,
     random_tokens,
@@ -150,7 +149,3 @@ def test_what_the_family_lacks_is_refused(tmp_path):
     write_tiny(tmp_path, FAMILY)
     with pytest.raises(StartError, match="no multiple of linear_num_key_heads"):
         eager(tmp_path, hf_overrides={"linear_num_value_heads": 3})
-    moe = {"model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"]}
-    edit_json(tmp_path / "config.json", **moe)
-    with pytest.raises(StartError, match=r"Qwen3_5Moe.*not MoE"):
-        eager(tmp_path)

@@ -79,7 +79,7 @@ def test_a_scanned_head_scores_and_picks_unlikely_tokens_in_full(tmp_path):
     scanned, whole = (eager(folder, quantization="int8") for _ in range(2))
     scanned._engine.runner.model.lm_head.weight.margin = 0
     head = whole._engine.runner.model.lm_head.weight
-    head.least_panels = head.most_panels = 10**4  # every token is rescored
+    head.rule = head.rule._replace(least_panels=10**4, most_panels=10**4)  # every token is rescored
     windows = [random_tokens(60)]
     differences = our_logprobs(scanned, windows) - our_logprobs(whole, windows)
     assert 0 < differences.abs().max() < 0.03

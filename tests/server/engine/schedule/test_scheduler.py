@@ -1,13 +1,17 @@
 """The scheduler and the block pool, with a dictionary in place of the model."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from corelm.configs.engine import BLOCK_SIZE
+from corelm.model.load.memory import Pages
+from corelm.model.load.windows import pages_per_sequence, pages_per_step
 from corelm.server.engine.schedule.blocks import BlockPool
 from corelm.server.engine.schedule.scheduler import Schedulable, Scheduler
 from corelm.server.engine.schedule.token_budget import TokenBudget
+from corelm.server.engine.schedule.windows import WindowedScheduler
 
 ARRIVALS = st.tuples(
     st.integers(0, 2),  # which family of prompts
@@ -22,8 +26,15 @@ ARRIVALS = st.tuples(
 class Simulation:
     """Each cache slot remembers the tokens that produced it, so any wrong reuse shows."""
 
-    def __init__(self, blocks, max_running, budget, caches, states):
-        self.scheduler = Scheduler(BlockPool(blocks), min(max_running, budget), caches, states)
+    def __init__(self, blocks, max_running, budget, caches, states, window=0, spare_pages=0):
+        settings = BlockPool(blocks), min(max_running, budget), caches, states
+        self.scheduler, self.window = Scheduler(*settings), window or 10**6
+        self.pages = torch.arange(blocks)
+        if window:
+            pages = Pages(
+                pages_per_sequence(window) + pages_per_step(budget) + spare_pages, self.pages
+            )
+            self.scheduler = WindowedScheduler(pages, window, budget, *settings)
         self.states = {}
         self.budget = budget
         self.slots = {}
@@ -57,13 +68,14 @@ class Simulation:
         is_passed_over = oldest is self.oldest and oldest and oldest not in dict(step)
         self.oldest, self.passed_over = oldest, self.passed_over + 1 if is_passed_over else 0
         assert self.passed_over <= 3, "the oldest must keep advancing"
+        self.page_of = self.pages.tolist()
         if self.scheduler.states:
             self.run_states(step)
         for sequence, positions in step:
             for position in positions:
                 self.slots[self.slot(sequence, position)] = sequence.tokens[: position + 1]
         for sequence, positions in step:
-            for position in range(positions.stop):
+            for position in range(max(0, positions.start + 1 - self.window), positions.stop):
                 assert self.slots[self.slot(sequence, position)] == sequence.tokens[: position + 1]
             if positions.stop == len(sequence.tokens):
                 sequence.tokens.append(sum(sequence.tokens) % 3)
@@ -83,7 +95,7 @@ class Simulation:
                 self.states[slot] = sequence.tokens[:length]
 
     def slot(self, sequence, position):
-        return sequence.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+        return self.page_of[sequence.blocks[position // BLOCK_SIZE]], position % BLOCK_SIZE
 
     def end(self, sequence):
         self.scheduler.remove(sequence)
@@ -96,12 +108,12 @@ class Simulation:
     st.integers(1, 6),
     st.integers(2, 200),
     st.booleans(),
-    st.sampled_from([0, 0, 2, 3, 9]),
+    st.sampled_from([(0,), (0,), (2,), (3,), (9,), (0, 1), (0, 40), (0, 40, 6), (0, 64, 20)]),
 )
 def test_nothing_leaks_or_is_misread_and_no_one_starves(
-    arrivals, blocks, running, budget, caches, states
+    arrivals, blocks, running, budget, caches, kind
 ):
-    simulation = Simulation(blocks, running, budget, caches, states)
+    simulation, (states, *window) = Simulation(blocks, running, budget, caches, *kind), kind
     for family, length, new_tokens, pause, abort_after, count in arrivals:
         simulation.add(family, length, new_tokens, abort_after, count)
         for _ in range(pause):
@@ -109,6 +121,7 @@ def test_nothing_leaks_or_is_misread_and_no_one_starves(
     while simulation.final_length:
         simulation.step()
     assert simulation.scheduler.pool.free == blocks
+    assert not window or simulation.scheduler.usage() == 0
     if states:
         simulation.step()
         assert simulation.scheduler.states.slots.free == states
@@ -134,6 +147,28 @@ def test_a_short_request_passes_a_large_one_which_still_ends(blocks, states, lar
     while others & simulation.final_length.keys():
         assert simulation.steps_to_a_token(simulation.add(5, 30, 2, None)) <= 3
         assert simulation.clock < 3000
+
+
+def test_a_short_request_shares_no_step_with_a_long_chunk():
+    simulation = Simulation(999, 9, 192, True, 0)
+    long = simulation.add(3, 2000, 2, None)
+    simulation.step()
+    assert simulation.steps_to_a_token(simulation.add(5, 30, 1, None)) == 1
+    assert long.computed == 192
+    simulation.step()
+    assert long.computed == 384
+
+
+def test_pages_behind_a_window_are_freed_and_stay_cached_until_needed():
+    simulation = Simulation(999, 9, 64, True, 0, 100, 4)
+    simulation.add(1, 2000, 100, None)
+    while simulation.final_length:
+        simulation.step()
+    again, start = simulation.add(1, 2000, 1, None), simulation.add(1, 500, 1, None)
+    while simulation.final_length:
+        simulation.step()
+    assert simulation.scheduler.pages.size == 13
+    assert (again.cached_tokens, start.cached_tokens) == (1984, 0)
 
 
 def test_a_held_request_gives_up_its_blocks_and_goes_on_later():

@@ -1,0 +1,56 @@
+"""Plans the KV cache of a model in which some layers, or all, have a sliding window.
+
+Those layers keep their keys and values in pages. A page has the size of a block, and stands in for
+one while any window covers it. So a sequence needs only a few pages, however many blocks it has.
+"""
+
+import math
+
+import torch
+
+from corelm.configs.engine import BLOCK_SIZE, EngineConfig
+from corelm.configs.errors import StartError
+from corelm.configs.speculation import MOST as MOST_DRAFT
+from corelm.model.layers import CausalLM
+from corelm.model.load import memory
+from corelm.ops.layer import KVSpec
+
+LEAST_BLOCK_BYTES = 1024  # the scheduler's own record of a block takes about this much
+AHEAD = 1 + MOST_DRAFT  # tokens past the computed ones that a drafter may write
+
+
+def pages_per_sequence(window: int) -> int:
+    """Its window and what lies ahead of it, wherever they start, and the end of a chunk."""
+    return math.ceil((window + AHEAD) / BLOCK_SIZE) + 2
+
+
+def pages_per_step(step_tokens: int) -> int:
+    """For the chunks of one step, which end later than their windows start."""
+    return math.ceil(step_tokens / BLOCK_SIZE)
+
+
+def plan_cache(
+    model: CausalLM,
+    kv_dtype: torch.dtype,
+    step_tokens: int,
+    engine: EngineConfig,
+    max_positions: int,
+    sizes: memory.Footprint,
+    free_memory: int,
+) -> memory.CachePlan:
+    """Pages are planned as recurrent states are. Where they would save nothing, there are none."""
+    specs = [s for op in model.walk() if isinstance(s := op.cache_spec, KVSpec) and s.window]
+    each = pages_per_sequence(max(spec.window for spec in specs))
+    least = each + pages_per_step(step_tokens)
+    page = sum(memory.new_kv_cache(spec, 1, kv_dtype).nbytes for spec in specs)
+    if (engine.max_model_len or max_positions) > least * BLOCK_SIZE:
+        rule = memory.SlotRule(least, each + least, 0.5 if page < sizes.block else 0.99)
+        apart = sizes._replace(block=max(LEAST_BLOCK_BYTES, sizes.block - page), state=page)
+        try:
+            plan = memory.plan_cache(engine, max_positions, apart, free_memory, rule)
+            pages = memory.Pages(plan.slots, torch.zeros(plan.blocks, dtype=torch.int32))
+            return plan._replace(slots=0, pages=pages, kv_bytes=plan.kv_bytes + plan.slots * page)
+        except StartError:
+            if engine.max_model_len:  # else a context shorter than the window may fit
+                raise
+    return memory.plan_cache(engine, max_positions, sizes, free_memory)

@@ -1,0 +1,1 @@
+"""Embeddings and reranking: a prompt's hidden states, pooled into one vector."""

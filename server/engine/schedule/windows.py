@@ -1,0 +1,97 @@
+"""The scheduler for a model with a sliding window, whose layers keep pages (model/load/windows.py).
+
+A sequence holds pages only for its window and its next tokens. A full page is published under the
+serial number of its prefix, and stays cached once it is behind the window, until it is needed.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from corelm.configs.engine import BLOCK_SIZE
+from corelm.model.load.memory import Pages
+from corelm.model.load.windows import AHEAD, pages_per_sequence, pages_per_step
+from corelm.server.engine.schedule.scheduler import SPARE_BLOCKS, S, Scheduler
+from corelm.server.engine.schedule.states import SlotPool
+from corelm.server.engine.schedule.token_budget import TokenBudget
+
+
+class WindowedScheduler(Scheduler[S]):
+    """A sequence runs only if the most pages that it may need are set aside for it."""
+
+    def __init__(self, pages: Pages, window: int, step_tokens: int, *settings: Any) -> None:
+        self.pages, self.window = SlotPool(pages.size), window
+        self._table = pages.table.numpy()
+        self._most_each = pages_per_sequence(window)
+        self._capacity = pages.size - pages_per_step(step_tokens)
+        super().__init__(*settings)
+
+    def clear(self) -> None:
+        super().clear()
+        self.pages.clear()
+        self._held: dict[S, dict[int, int]] = {}  # pages, by the index of their block, in order
+        self._found: dict[int, int] = {}  # the same, for the latest prefix cache hits
+
+    def usage(self) -> float:
+        return max(super().usage(), 1 - self.pages.free / self.pages.size)
+
+    def schedule(self, budget: TokenBudget) -> dict[S, range]:
+        for sequence in self.running:
+            self._release_behind(sequence)
+        return super().schedule(budget)
+
+    def keep(self, sequence: S, count: int) -> None:
+        self._release_behind(sequence)
+        super().keep(sequence, count)
+
+    def _first_needed(self, computed: int) -> int:
+        return max(0, computed + 1 - self.window) // BLOCK_SIZE
+
+    def _release_behind(self, sequence: S) -> None:
+        held, first = self._held[sequence], self._first_needed(sequence.computed)
+        while held and (index := next(iter(held))) < first:
+            self.pages.release([held.pop(index)])
+
+    def _hold_ahead(self, sequence: S) -> None:
+        held, blocks = self._held[sequence], sequence.blocks
+        first = next(reversed(held)) + 1 if held else sequence.computed // BLOCK_SIZE
+        end = min(len(blocks), math.ceil((sequence.computed + AHEAD) / BLOCK_SIZE))
+        for index, page in enumerate(self.pages.allocate(end - first), first):
+            held[index] = self._table[blocks[index]] = page
+
+    def _fits(self, sequence: S, shared: int = 0, leaving: Sequence[S] = ()) -> bool:
+        counts = [len(other.blocks) for other in {*self.running} - {sequence, *leaving}]
+        counts.append(math.ceil(len(sequence.tokens) / BLOCK_SIZE) + SPARE_BLOCKS)
+        has_pages = sum(min(count, self._most_each) for count in counts) <= self._capacity
+        return has_pages and super()._fits(sequence, shared, leaving)
+
+    def _hits(self, sequence: S) -> list[tuple[int, int]]:
+        """As far as the pages of the window that ends there are cached too."""
+        hits, usable, gap = super()._hits(sequence), 0, -1
+        pages = [self.pages.find(serial) for _, serial in hits]
+        for index, page in enumerate(pages):
+            gap = index if page is None else gap
+            usable = index + 1 if gap < self._first_needed((index + 1) * BLOCK_SIZE) else usable
+        needed = range(self._first_needed(usable * BLOCK_SIZE), usable)
+        self._found = {index: page for index in needed if (page := pages[index]) is not None}
+        return hits[:usable]
+
+    def _grow(self, sequence: S) -> None:
+        if sequence not in self._held:  # it is being admitted, with its hits
+            self._held[sequence] = self._found
+            for index, page in self._found.items():
+                self.pages.share(page)
+                self._table[sequence.blocks[index]] = page
+        super()._grow(sequence)
+        self._hold_ahead(sequence)
+
+    def _publish(self, sequence: S, start: int) -> dict[int, int]:
+        self._hold_ahead(sequence)
+        prefixes = super()._publish(sequence, start)
+        for end, serial in prefixes.items():
+            self.pages.publish(self._held[sequence][end // BLOCK_SIZE - 1], serial, ())
+        return prefixes
+
+    def _stop(self, sequence: S) -> None:
+        super()._stop(sequence)
+        self.pages.release([*self._held.pop(sequence).values()])

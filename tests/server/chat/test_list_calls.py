@@ -1,0 +1,82 @@
+"""The tool calls of Granite, Phi, Mistral and SmolLM3, under small templates of the same form."""
+
+import json
+
+import pytest
+
+from tests.checkpoints import byte_tokenizer, write_tiny
+from tests.servers import threaded_server, user
+
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "f",
+            "parameters": {"properties": {"a": {"enum": [1]}}, "required": ["a"]},
+        },
+    }
+]
+CALL = '{"name": "f", "arguments": {"a": 1}}'
+LISTED = "{{ tools | tojson if tools }}"
+TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}MORE{% endfor %}<assistant>"
+NINE = "{{ raise_exception('nine') if ID | length != 9 }}"
+MISTRAL = "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}ARGUMENTS"
+MISTRAL += NINE.replace("ID", "c.id") + "{% endfor %}"
+MISTRAL += "{% if m.role == 'tool' %}" + NINE.replace("ID", "m.tool_call_id") + "{% endif %}"
+# Special tokens, template, a reply with two calls, and what the next prompt shows of them.
+FORMS = {
+    "granite": (
+        ["<|tool_call|>"],
+        "{# <|tool_call|> #}" + LISTED + TURNS.replace("MORE", ""),
+        f"<|tool_call|>[{CALL}, {CALL}]",
+        f"<assistant><|tool_call|>[{CALL}, {CALL}]<tool>done",
+    ),
+    "phi": (
+        ["<|tool_call|>", "<|/tool_call|>"],
+        TURNS.replace("MORE", "{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}"),
+        f"<|tool_call|>[{CALL}, {CALL}]<|/tool_call|>",
+        f"<|/tool|><user>Hi<assistant><|tool_call|>[{CALL}, {CALL}]<|/tool_call|><tool>done",
+    ),
+    "mistral": (
+        ["[TOOL_CALLS]"],
+        LISTED + TURNS.replace("MORE", MISTRAL.replace("ARGUMENTS", "")),
+        f"[TOOL_CALLS] [{CALL}, {CALL}]",
+        "[TOOL_CALLS]f<tool>done",
+    ),
+    "later mistral": (
+        ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"],
+        LISTED + TURNS.replace("MORE", MISTRAL.replace("ARGUMENTS", "[ARGS]")),
+        '[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]f[ARGS]{"a": 1}',
+        "[TOOL_CALLS]f[ARGS]<tool>done",
+    ),
+    "smollm3": (
+        [],
+        "{# <tool_call> #}" + LISTED + TURNS.replace("MORE", ""),
+        "\n".join([f"<tool_call>\n{CALL}\n</tool_call>"] * 2),
+        f"<tool_call>\n{CALL}\n</tool_call><tool>done",
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_loop_of_calls(tmp_path, script, requests, form):
+    special, template, reply, shown = FORMS[form]
+    write_tiny(tmp_path)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(tmp_path)
+    script(reply, tokenizer)
+    with threaded_server(tmp_path) as client:
+        for choice in ("auto", "required"):
+            message = client.chat(tools=TOOLS, tool_choice=choice)["choices"][0]["message"]
+            calls = [call["function"] for call in message["tool_calls"]]
+            assert [(c["name"], json.loads(c["arguments"])) for c in calls] == [("f", {"a": 1})] * 2
+            assert not message["content"]
+        script("Prose.", tokenizer)
+        forced = client.chat(tools=TOOLS, tool_choice=TOOLS[0], max_tokens=200, seed=0)
+        assert len(forced["choices"][0]["message"]["tool_calls"]) == 1
+        result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "done"}
+        answer = client.chat(messages=[*user("Hi"), message, result], tools=TOOLS)
+        assert answer["choices"][0]["message"]["content"] == "Prose."
+        assert shown in client.prompt_text(requests[-1])
