@@ -47,8 +47,7 @@ class ModelConfig:
     @classmethod
     def from_transformers(cls, source: Any) -> "ModelConfig":
         heads, kv_heads = source.num_attention_heads, source.num_key_value_heads
-        for key in POSITIVE_KEYS:
-            _require_positive(key, getattr(source, key, None))
+        require_positive(source, *POSITIVE_KEYS)
         if source.rms_norm_eps < 0:
             raise StartError("config.json: rms_norm_eps must be at least 0")
         if heads % kv_heads:
@@ -60,7 +59,7 @@ class ModelConfig:
         window = source.sliding_window if "sliding_window" in declared else None
         alike = ["sliding_attention" if window else "full_attention"] * source.num_hidden_layers
         if "sliding_attention" in (layer_types := getattr(source, "layer_types", None) or alike):
-            _require_positive("sliding_window", window or 0)
+            require_positive({"sliding_window": window or 0}, "sliding_window")
         return cls(
             source=source,
             vocab_size=source.vocab_size,
@@ -83,10 +82,6 @@ class ModelConfig:
             for index, kind in enumerate(self.layer_types)
         ]
 
-    def require_positive(self, *keys: str) -> None:
-        for key in keys:
-            _require_positive(key, getattr(self.source, key))
-
     def require(self, key: str, *implemented: Any) -> None:
         """Refuses any other value of a key in config.json."""
         if (value := getattr(self.source, key)) not in implemented:
@@ -105,7 +100,7 @@ def read_rope(source: Any, head_size: int, layer_type: str = "full_attention") -
     """A family may have settings for each type of layer."""
     own_type = layer_type if layer_type in source.rope_parameters else None
     settings = source.rope_parameters.get(layer_type, source.rope_parameters)
-    _require_positive("rope_theta", settings["rope_theta"])
+    require_positive(settings, "rope_theta")
     size = int(head_size * settings.get("partial_rotary_factor", 1))
     if size % 2 or not 0 < size <= head_size:
         raise not_implemented(
@@ -117,6 +112,8 @@ def read_rope(source: Any, head_size: int, layer_type: str = "full_attention") -
     return Rope(tuple(frequencies.tolist()), 1.0, int(source.max_position_embeddings))
 
 
-def _require_positive(key: str, value: Any) -> None:
-    if value is not None and not (isinstance(value, int | float) and value > 0):
-        raise StartError(f"config.json: {key} must be a number above 0, not {value!r}")
+def require_positive(source: Any, *keys: str) -> None:
+    for key in keys:
+        value = source[key] if isinstance(source, dict) else getattr(source, key, None)
+        if value is not None and not (isinstance(value, int | float) and value > 0):
+            raise StartError(f"config.json: {key} must be a number above 0, not {value!r}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from corelm.configs.errors import not_implemented
-from corelm.configs.model import ModelConfig, read_rope
+from corelm.configs.model import ModelConfig, read_rope, require_positive
 from corelm.configs.ops import OpConfig
 from corelm.model.families.qwen3 import Qwen3Attention
 from corelm.model.layers import ALL_ROWS, CausalLM, Rows, Stream
@@ -68,7 +68,7 @@ class Gemma3(CausalLM):
 
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
         config.require("use_bidirectional_attention", False, None)
-        config.require_positive("query_pre_attn_scalar")
+        require_positive(config.source, "query_pre_attn_scalar")
         if config.source.rope_parameters.keys() - self.layer_types:
             raise not_implemented("RoPE settings outside full_attention and sliding_attention")
         vocab_size, hidden = config.vocab_size, config.hidden_size

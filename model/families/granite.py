@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from corelm.configs.model import ModelConfig
+from corelm.configs.model import ModelConfig, require_positive
 from corelm.configs.ops import OpConfig
 from corelm.model.families.llama import Llama, LlamaAttention
 from corelm.model.families.qwen3 import DecoderLayer, SwiGLU
@@ -37,7 +37,7 @@ class Granite(CausalLM):
     implemented_keys = {*Llama.implemented_keys, *FACTORS}
 
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
-        config.require_positive(*FACTORS)
+        require_positive(config.source, *FACTORS)
         source, vocab_size, hidden = config.source, config.vocab_size, config.hidden_size
         self.embed_tokens = ScaledEmbedding(ops, vocab_size, hidden, source.embedding_multiplier)
         self.layers = [GraniteLayer(own, ops) for own in config.layer_configs()]

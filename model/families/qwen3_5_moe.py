@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from corelm.configs.model import ModelConfig
+from corelm.configs.model import ModelConfig, require_positive
 from corelm.configs.ops import OpConfig
 from corelm.model.families.qwen3 import SwiGLU
 from corelm.model.families.qwen3_5 import Qwen3_5
@@ -18,7 +18,7 @@ from corelm.ops.layer import Layer
 class SharedExpertMoE(SparseMoE):
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
         super().__init__(config, ops, renormalize=True)
-        config.require_positive("shared_expert_intermediate_size")
+        require_positive(config.source, "shared_expert_intermediate_size")
         width = config.source.shared_expert_intermediate_size
         self.shared_expert = SwiGLU(replace(config, intermediate_size=width), ops)
         self.shared_expert_gate = Router(ops, config.hidden_size, 1)

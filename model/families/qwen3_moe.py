@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from corelm.configs.errors import StartError
-from corelm.configs.model import ModelConfig
+from corelm.configs.model import ModelConfig, require_positive
 from corelm.configs.ops import OpConfig
 from corelm.model.families.qwen3 import DecoderLayer, Qwen3, Qwen3Attention, SwiGLU
 from corelm.model.layers import CausalLM
@@ -17,7 +17,7 @@ TRAINING_KEYS = {"output_router_logits", "router_aux_loss_coef"}
 class SparseMoE(Layer):
     def __init__(self, config: ModelConfig, ops: OpConfig, renormalize: bool) -> None:
         config.require("hidden_act", "silu", "swish")
-        config.require_positive(*EXPERT_KEYS)
+        require_positive(config.source, *EXPERT_KEYS)
         width, count, top_k = (getattr(config.source, key) for key in EXPERT_KEYS)
         if top_k > count:
             raise StartError("config.json: num_experts_per_tok must not exceed num_experts")
@@ -36,7 +36,7 @@ class Qwen3MoE(Qwen3):
     harmless_keys = Qwen3.harmless_keys | TRAINING_KEYS
 
     def decoder_layer(self, config: ModelConfig, ops: OpConfig) -> Layer:
-        config.require_positive("decoder_sparse_step")
+        require_positive(config.source, "decoder_sparse_step")
         source = config.source
         is_skipped = (config.layer + 1) % source.decoder_sparse_step
         is_dense = is_skipped or config.layer in source.mlp_only_layers or not source.num_experts

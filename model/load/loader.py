@@ -13,8 +13,9 @@ from corelm.model.load.experts import load_experts
 from corelm.model.load.memory import new_kv_cache
 from corelm.model.load.plan import ModelPlan
 from corelm.ops.formats.kv_cache import KVCache
-from corelm.ops.formats.packed import PackedWeight, SketchedWeight, TableWeight
+from corelm.ops.formats.packed import PackedWeight, SketchedWeight
 from corelm.ops.formats.plain import PlainWeight, Weight
+from corelm.ops.formats.table import as_embedding
 from corelm.ops.layer import KVSpec, Layer, StateSpec
 from corelm.ops.linear import Linear
 from corelm.ops.runtime.memory import untouched
@@ -67,16 +68,9 @@ class Loader:
             quantizing.quantize_head(model.lm_head, model.norm)
         quantizing.choose_rescoring(model.lm_head, self.plan.weight_bits)
         self.prepare_kernels(model.lm_head)
-        embedding = self._embedding(table[0], model.lm_head) if table else model.lm_head.weight
-        model.embed_tokens.load(embedding)
-
-    @staticmethod
-    def _embedding(table: Weight, head: VocabHead) -> Weight:
-        """Its rows are read in C++ if the head runs there, as a tied table's are."""
-        if isinstance(table, PlainWeight):
-            table.tensor = table.tensor.clone()  # else it would keep the file mapped
-            return TableWeight(head.kernels, table.tensor) if head.uses_kernel else table
-        return table.for_kernels(head.kernels) if head.uses_kernel else table
+        head = model.lm_head
+        kernels = head.kernels if head.uses_kernel else None
+        model.embed_tokens.load(as_embedding(table[0], kernels) if table else head.weight)
 
     def bind(self, layer: Layer) -> None:
         """Loads it and all below it, with weights unconverted, and allocates their caches."""

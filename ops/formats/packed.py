@@ -26,19 +26,6 @@ class PackedWeight(Weight):
         return rows
 
 
-class TableWeight(Weight):
-    """For an embedding that no head shares, and so is only ever read by rows."""
-
-    def __init__(self, kernels: Any, table: Tensor) -> None:
-        self.kernels, self.table = kernels, table
-        self.outputs, self.inputs = table.shape
-
-    def rows(self, ids: Tensor) -> Tensor:
-        rows = self.kernels.empty(len(ids), self.inputs)
-        self.kernels.copy_rows(rows, self.table, ids)
-        return rows
-
-
 class SketchedWeight(PackedWeight):
     """For the head. A scan of an int8 copy finds the few rows worth computing exactly, so the best
     logits have the bits of the full product (csrc/head/head.cpp)."""

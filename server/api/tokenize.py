@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from corelm.configs.errors import RequestError
+from corelm.server.api.http.counting import encode_any_length
 from corelm.server.api.http.json_response import json_response
 from corelm.server.api.http.service import ServiceArg
 from corelm.server.chat.conversation import Conversation
@@ -33,8 +34,8 @@ def tokenize(body: TokenizeBody, service: ServiceArg) -> Response:
     text = service.chat_template.render(body) if body.prompt is None else body.prompt
     limit = service.validator.max_len
     is_given = "add_special_tokens" in body.model_fields_set
-    ids = service.encode_any_length(
-        text, body.add_special_tokens if is_given else not body.messages
+    ids = encode_any_length(
+        service, text, body.add_special_tokens if is_given else not body.messages
     )
     names = [*map(service.tokenizer.backend.id_to_token, ids)] if body.return_token_strs else None
     return json_response(

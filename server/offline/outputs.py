@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 from corelm.model.sampling.scores import Scores
 from corelm.server.engine.request import EngineRequest, Event
+from corelm.server.text.spelling import Spelling
 from corelm.server.text.tokenizer import Tokenizer
 
 Pooled = TypeVar("Pooled")
@@ -49,9 +50,11 @@ def request_output(
     request: EngineRequest,
     choices: list[Event],
 ) -> RequestOutput:
+    spelling = Spelling(tokenizer)
+
     def by_token(scores: Scores) -> dict[int, Logprob]:
         return {
-            score.token_id: Logprob(score.logprob, score.rank, tokenizer.token_text(score.token_id))
+            score.token_id: Logprob(score.logprob, score.rank, spelling.token_text(score.token_id))
             for score in (scores.chosen, *scores.top)
         }
 

@@ -1,6 +1,5 @@
 """Text to tokens and back."""
 
-import re
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
@@ -10,7 +9,6 @@ from typing import Any
 
 import tokenizers
 from transformers import AutoTokenizer
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError, StartError, first_line
@@ -21,7 +19,6 @@ TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 # Encoding takes hundreds of bytes for each token, so long texts take turns.
 LONG_TEXT, LONG_TEXT_TURN = 16 << 10, threading.Lock()
 MOST_CHARACTERS_PER_TOKEN = 12  # on average; prose has about 5
-BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # in byte-level BPE
 
 
 class Tokenizer:
@@ -84,20 +81,6 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=False))
 
-    def token_text(self, token_id: int) -> str:
-        """A token as it reads in the middle of a text, with its leading space."""
-        anchor, anchor_text = self._anchor
-        return self.decode([*anchor, token_id]).removeprefix(anchor_text)
-
-    def token_bytes(self, token_id: int) -> bytes:
-        """The same, also for a token that holds only a part of a character."""
-        if "\ufffd" not in (text := self.token_text(token_id)):
-            return text.encode()
-        name = self.backend.id_to_token(token_id) or ""
-        if byte := re.fullmatch(r"<0x(\w\w)>", name):
-            return bytes.fromhex(byte[1])
-        return bytes(map(BYTE_OF.__getitem__, name)) if {*name} <= BYTE_OF.keys() else text.encode()
-
     def special_among(self, texts: Collection[str]) -> dict[int, str]:
         return {token_id: name for token_id, name in self._special.items() if name in texts}
 
@@ -105,11 +88,6 @@ class Tokenizer:
     def _special(self) -> dict[int, str]:
         added = self.backend.get_added_tokens_decoder()
         return {token_id: token.content for token_id, token in added.items() if token.special}
-
-    @cached_property
-    def _anchor(self) -> tuple[list[int], str]:
-        anchor = self.encode("a", add_special_tokens=False)
-        return anchor, self.decode(anchor)
 
 
 def _name_unreadable_file(folder: Path) -> None:

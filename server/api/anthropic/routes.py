@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 
 from corelm.server.api.anthropic.body import CountBody, MessagesBody
 from corelm.server.api.anthropic.reply import MessageReply, error_body
+from corelm.server.api.http.counting import encode_any_length
 from corelm.server.api.http.errors import ERROR_SHAPES, fields_renamed
 from corelm.server.api.http.json_response import json_response
 from corelm.server.api.http.service import ServiceArg
@@ -33,5 +34,5 @@ def create_message(body: MessagesBody, service: ServiceArg) -> Response:
 def count_tokens(body: CountBody, service: ServiceArg) -> Response:
     service.check_model(body.model)
     with fields_renamed(OWN_NAMES):
-        ids = service.encode_any_length(service.chat_template.render(body.as_turn()), False)
+        ids = encode_any_length(service, service.chat_template.render(body.as_turn()), False)
     return json_response({"input_tokens": len(ids)})

@@ -18,7 +18,6 @@ from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
 
 MAX_CHOICES = 2048  # prompts times n
-MOST_COUNTED_TOKENS = 1 << 17  # or the context, if that is longer
 
 
 class Service:
@@ -53,12 +52,6 @@ class Service:
                 "prompt",
             )
         return self.tokenizer.encode(end, add_special_tokens)
-
-    def encode_any_length(self, text: str, add_special_tokens: bool) -> list[int]:
-        most = max(self.validator.max_len, MOST_COUNTED_TOKENS)
-        if self.tokenizer.affordable_end(text, most) != text:
-            raise RequestError(f"send at most about {most} tokens at a time", "prompt")
-        return self.tokenizer.encode(text, add_special_tokens)
 
     def request(
         self,

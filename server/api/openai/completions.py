@@ -9,12 +9,12 @@ from pydantic import Field
 from corelm.configs.errors import RequestError
 from corelm.model.sampling.scores import Scores
 from corelm.server.api.http.body_limits import MAX_VALUES
-from corelm.server.api.http.service import MAX_CHOICES, Service, ServiceArg
+from corelm.server.api.http.service import MAX_CHOICES, ServiceArg
 from corelm.server.api.openai.choices import ChoicesReply
 from corelm.server.api.openai.fields import GenerationBody
+from corelm.server.api.openai.infill import infill_fields
 from corelm.server.engine.request import Event
 from corelm.server.schema import Json, TokenIds
-from corelm.server.text.infill import Infill
 
 router = APIRouter()
 
@@ -41,25 +41,12 @@ class CompletionBody(GenerationBody):
         )
         return [self.prompt] if is_single else list(self.prompt)
 
-    def as_infill(self, service: Service) -> "CompletionBody":
-        """The same request, with the suffix as a part of its prompt."""
-        infill = Infill.of(service.tokenizer)
-        prefix, *others = self.prompts
-        if others or not isinstance(prefix, str) or self.echo or self.truncate_prompt_tokens:
-            raise RequestError(
-                "suffix takes one prompt as text, without echo or truncate_prompt_tokens", "suffix"
-            )
-        parts = (self.encode(service, text, False) for text in (prefix, self.suffix))
-        prompt = infill.prompt(service.tokenizer.encode("", self.add_special_tokens), *parts)
-        stops = [*(self.stop_token_ids or ()), *([] if self.ignore_eos else infill.ending_ids)]
-        return self.model_copy(update={"prompt": prompt, "stop_token_ids": stops})
-
 
 @router.post("/v1/completions")
 def create_completion(body: CompletionBody, service: ServiceArg) -> Response:
     service.check_model(body.model)
     if body.suffix:
-        body = body.as_infill(service)
+        body = body.model_copy(update=infill_fields(body, service))
     if body.max_tokens == 0 and not body.echo:
         raise RequestError("max_tokens must be at least 1, unless echo is set", "max_tokens")
     if len(body.prompts) > MAX_CHOICES or not all(body.prompts):

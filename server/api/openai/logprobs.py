@@ -2,23 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import accumulate
 
 from corelm.model.sampling.scores import Score, Scores
 from corelm.server.schema import Json
+from corelm.server.text.spelling import Spelling
 from corelm.server.text.tokenizer import Tokenizer
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 
 
-@dataclass
 class LogprobFormatter:
     """One for each reply."""
 
-    tokenizer: Tokenizer
-    tokens_as_ids: bool
-    _text_offsets: dict[int, int] = field(default_factory=lambda: defaultdict(int))  # by choice
+    def __init__(self, tokenizer: Tokenizer, tokens_as_ids: bool) -> None:
+        self.spelling, self.tokens_as_ids = Spelling(tokenizer), tokens_as_ids
+        self._text_offsets: dict[int, int] = defaultdict(int)  # by choice
 
     def for_prompt(self, prompt_scores: Sequence[Scores], alternatives: int) -> list[Json | None]:
         rows = ([scores.chosen, *scores.top[:alternatives]] for scores in prompt_scores)
@@ -45,14 +44,14 @@ class LogprobFormatter:
         }
 
     def _token(self, token_id: int) -> str:
-        return f"token_id:{token_id}" if self.tokens_as_ids else self.tokenizer.token_text(token_id)
+        return f"token_id:{token_id}" if self.tokens_as_ids else self.spelling.token_text(token_id)
 
     def _ranked(self, score: Score) -> Json:
-        text = self.tokenizer.token_text(score.token_id)
+        text = self.spelling.token_text(score.token_id)
         return {"logprob": _logprob(score), "rank": score.rank, "decoded_token": text}
 
     def _entry(self, score: Score) -> Json:
-        raw = self.tokenizer.token_bytes(score.token_id)
+        raw = self.spelling.token_bytes(score.token_id)
         return {"token": self._token(score.token_id), "logprob": _logprob(score), "bytes": [*raw]}
 
     def _by_text(self, scores: Scores, alternatives: int) -> dict[str, float]:

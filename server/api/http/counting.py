@@ -1,0 +1,13 @@
+"""For the routes that count tokens, whose texts need not fit the context."""
+
+from corelm.configs.errors import RequestError
+from corelm.server.api.http.service import Service
+
+MOST_COUNTED_TOKENS = 1 << 17  # or the context, if that is longer
+
+
+def encode_any_length(service: Service, text: str, add_special_tokens: bool) -> list[int]:
+    most = max(service.validator.max_len, MOST_COUNTED_TOKENS)
+    if service.tokenizer.affordable_end(text, most) != text:
+        raise RequestError(f"send at most about {most} tokens at a time", "prompt")
+    return service.tokenizer.encode(text, add_special_tokens)

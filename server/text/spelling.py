@@ -1,0 +1,34 @@
+"""How single tokens read, for log-probabilities."""
+
+import re
+from functools import cached_property
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from corelm.server.text.tokenizer import Tokenizer
+
+BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # in byte-level BPE
+
+
+class Spelling:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    def token_text(self, token_id: int) -> str:
+        """A token as it reads in the middle of a text, with its leading space."""
+        anchor, anchor_text = self._anchor
+        return self.tokenizer.decode([*anchor, token_id]).removeprefix(anchor_text)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """The same, also for a token that holds only a part of a character."""
+        if "\ufffd" not in (text := self.token_text(token_id)):
+            return text.encode()
+        name = self.tokenizer.backend.id_to_token(token_id) or ""
+        if byte := re.fullmatch(r"<0x(\w\w)>", name):
+            return bytes.fromhex(byte[1])
+        return bytes(map(BYTE_OF.__getitem__, name)) if {*name} <= BYTE_OF.keys() else text.encode()
+
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        anchor = self.tokenizer.encode("a", add_special_tokens=False)
+        return anchor, self.tokenizer.decode(anchor)
