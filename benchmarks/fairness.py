@@ -13,11 +13,12 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from race import client, prompt, running
 
-CHAT_TOKENS, TRIES = 30, 5
+CHAT_TOKENS, TRIES, STEPS = 30, 5, 10
 
 
 def start_request(base: str, body: dict[str, Any]) -> socket.socket:
@@ -47,9 +48,12 @@ def main() -> None:
                 for body in bodies:
                     stack.enter_context(start_request(base, body))
                 time.sleep(3)
-                waits = [complete(prompt(CHAT_TOKENS), 1) for _ in range(TRIES)]
+                waits = []
+                for attempt in range(TRIES):
+                    time.sleep(0.1 * attempt)  # so that it arrives at any point of a step
+                    waits.append(complete(prompt(CHAT_TOKENS), 1))
                 # Each token of a reply takes a step.
-                step = (complete(prompt(CHAT_TOKENS), 1 + TRIES) - min(waits)) / TRIES
+                step = (complete(prompt(CHAT_TOKENS), 1 + STEPS) - mean(waits)) / STEPS
             span = f"{min(waits):.2f} to {max(waits):.2f} s"
             print(f"Beside {name}: the first token takes {span}, and a step {step:.2f} s")
 

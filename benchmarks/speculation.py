@@ -12,6 +12,7 @@ import statistics
 import time
 from dataclasses import replace
 
+from race_on_text import QUESTIONS
 from transformers import AutoTokenizer
 
 from corelm import LLM, SamplingParams
@@ -19,11 +20,6 @@ from corelm.model.run.batch import Chunk
 from corelm.model.run.runner import Job
 from corelm.model.sampling.sampler import Sampler
 
-QUESTIONS = {
-    "prose": "Write an essay on how glaciers shape a landscape.",
-    "code": "Write a Python class for a priority queue, without heapq.",
-    "chat": "My sourdough never rises. What could I be doing wrong?",
-}
 CLIENTS = 16
 
 
