@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from race import client, run_workload, running
+from race import run_workload, running
 
 WORKLOADS = ["decode", "prefill", "batch:16:16:32"]
 
@@ -23,14 +23,13 @@ def main() -> None:
     args = parser.parse_args()
     shares: dict[str, list[float]] = {name: [] for name in WORKLOADS}
     with tempfile.NamedTemporaryFile() as log, running(args.command, Path(log.name)) as (base, _):
-        complete = client(base)
         for _ in range(args.rounds):
-            run_workload("prefill", complete), run_workload("decode", complete)  # time to recover
-            alone = {name: run_workload(name, complete) for name in WORKLOADS}
+            run_workload("prefill", base), run_workload("decode", base)  # time to recover
+            alone = {name: run_workload(name, base) for name in WORKLOADS}
             busy = subprocess.Popen([sys.executable, "-c", "while True: pass"])
             try:
                 for name in WORKLOADS:
-                    shares[name].append(run_workload(name, complete) / alone[name])
+                    shares[name].append(run_workload(name, base) / alone[name])
             finally:
                 busy.kill()
     for name, samples in shares.items():

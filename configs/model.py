@@ -56,10 +56,10 @@ class ModelConfig:
             )
         head_size = getattr(source, "head_dim", None) or source.hidden_size // heads
         declared = {field.name for field in fields(source)}
-        window = source.sliding_window if "sliding_window" in declared else None
+        window = (source.sliding_window or 0) if "sliding_window" in declared else 0
         alike = ["sliding_attention" if window else "full_attention"] * source.num_hidden_layers
         if "sliding_attention" in (layer_types := getattr(source, "layer_types", None) or alike):
-            require_positive({"sliding_window": window or 0}, "sliding_window")
+            require_positive({"sliding_window": window}, "sliding_window")
         return cls(
             source=source,
             vocab_size=source.vocab_size,

@@ -130,16 +130,16 @@ def _plan_memory(
     dtype: torch.dtype,
     beside: memory.Footprint,
 ) -> tuple[memory.CachePlan, memory.Footprint]:
-    machine = Machine()
+    machine, kv_dtype = Machine(), _kv_dtype(settings, dtype)
     step_tokens = settings.step_tokens(settings.threads or machine.threads())
     sizes = memory.Footprint(
         memory.weight_bytes(model, config.tied_head, dtype, settings.weight_bits),
         memory.scratch_bytes(model, step_tokens, dtype),
-        *memory.cache_bytes(model, _kv_dtype(settings, dtype)),
+        *memory.cache_bytes(model, kv_dtype),
     ).plus(beside)
     plan_cache: Callable[..., memory.CachePlan] = memory.plan_cache
     if config.window:
-        plan_cache = partial(windows.plan_cache, model, _kv_dtype(settings, dtype), step_tokens)
+        plan_cache = partial(windows.plan_cache, model, config, kv_dtype, step_tokens)
     return plan_cache(settings, config.rope.max_positions, sizes, machine.free_memory()), sizes
 
 

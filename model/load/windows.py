@@ -9,7 +9,8 @@ import math
 import torch
 
 from corelm.configs.engine import BLOCK_SIZE, EngineConfig
-from corelm.configs.errors import StartError
+from corelm.configs.errors import StartError, not_implemented
+from corelm.configs.model import ModelConfig
 from corelm.configs.speculation import MOST as MOST_DRAFT
 from corelm.model.layers import CausalLM
 from corelm.model.load import memory
@@ -31,6 +32,7 @@ def pages_per_step(step_tokens: int) -> int:
 
 def plan_cache(
     model: CausalLM,
+    config: ModelConfig,
     kv_dtype: torch.dtype,
     step_tokens: int,
     engine: EngineConfig,
@@ -40,7 +42,9 @@ def plan_cache(
 ) -> memory.CachePlan:
     """Pages are planned as recurrent states are. Where they would save nothing, there are none."""
     specs = [s for op in model.walk() if isinstance(s := op.cache_spec, KVSpec) and s.window]
-    each = pages_per_sequence(max(spec.window for spec in specs))
+    if len(specs) < config.layer_types.count("sliding_attention"):  # the family overlooks it
+        raise not_implemented(f"sliding_window {config.window}")
+    each = pages_per_sequence(config.window)
     least = each + pages_per_step(step_tokens)
     page = sum(memory.new_kv_cache(spec, 1, kv_dtype).nbytes for spec in specs)
     if (engine.max_model_len or max_positions) > least * BLOCK_SIZE:

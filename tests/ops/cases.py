@@ -67,7 +67,10 @@ def silu_and_mul():
     yield (), [*calls, (torch.linspace(-120, 120, 998).view(-1, 2).clamp(min=-75),)]
 
 
-gelu_and_mul = silu_and_mul
+def gelu_and_mul():
+    """Below -9, both forms give less than 1e-30, where the kernel rounds to zero."""
+    for setup, calls in silu_and_mul():
+        yield setup, [(x.clamp_(min=-9),) for (x,) in calls]
 
 
 def scale():

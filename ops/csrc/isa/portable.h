@@ -60,4 +60,7 @@ inline Ints dot_byte_pairs(Bytes a, Bytes b, Ints sum) {
 }
 
 // table[index] for each byte. Indices are below 16, and the table repeats every 16 bytes.
-inline Bytes look_up(Bytes table, Bytes indices) { return __builtin_shuffle(table, indices); }
+// SSE2 needs dozens of instructions for it. Inlined, they would take minutes to compile.
+__attribute__((noinline)) inline Bytes look_up(Bytes table, Bytes indices) {
+  return __builtin_shuffle(table, indices);
+}

@@ -33,7 +33,7 @@ def check_parser_names(settings: ChatConfig) -> None:
         ("--tool-call-parser", settings.tool_call_parser, CALL_PARSERS),
     ):
         if name and name not in known:
-            raise StartError(f"{flag} {name} is not implemented: use {' or '.join(known)}")
+            raise StartError(f"{flag} {name} is not implemented: use {' or '.join(sorted(known))}")
 
 
 def tool_call_parser(

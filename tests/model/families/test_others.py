@@ -38,8 +38,8 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 41}
 GRANITE = {"embedding_multiplier": 12, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
 GEMMA_ROPE = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 500}
 VARIANTS = {
-    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
-    "qwen3_moe, a dense layer, window": ("qwen3_moe", {"mlp_only_layers": [0], **WINDOW}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True, **WINDOW}),
+    "qwen3_moe, a dense layer": ("qwen3_moe", {"mlp_only_layers": [0]}),
     "qwen3_moe, every other, all chosen": (
         "qwen3_moe",
         {"decoder_sparse_step": 2, "num_experts_per_tok": 7, "attention_bias": True},
@@ -155,9 +155,8 @@ def test_a_window_needs_few_pages_and_never_reads_a_freed_one(written, variant):
     assert essence(llm.generate(prompts, seeded(200))) == expected
 
 
-@pytest.mark.parametrize("variant", ["qwen3_moe", "gemma3"])
-def test_compiled_mode(written, variant, is_long):
-    for name in EACH_KIND if is_long and variant == "gemma3" else [variant]:
+def test_compiled_mode(written, is_long):
+    for name in EACH_KIND if is_long else ["qwen3_moe"]:
         llm = eager(written(name), enforce_eager=False, dtype="float32", max_model_len=512)
         with torch._dynamo.config.patch(error_on_recompile=True):
             llm.generate([random_tokens(length) for length in (1, 2, 100)], seeded(3))

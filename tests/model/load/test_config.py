@@ -1,6 +1,7 @@
 """config.json, its overrides, and the other JSON files as people edit them."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -49,8 +50,8 @@ def test_an_override_equals_a_checkpoint_saved_so(version, scaling, overrides, t
 
 def test_saved_layer_types_do_not_hide_an_override(tiny):
     window = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
-    with pytest.raises(StartError, match="sliding_attention"):
-        eager(tiny, hf_overrides=window)
+    layers = eager(tiny, hf_overrides=window)._engine.runner.model.layers
+    assert [layer.self_attn.attn.window for layer in layers] == [0, 8]
 
 
 class Mistral(Llama):
@@ -60,7 +61,7 @@ class Mistral(Llama):
     implemented_keys = {"hidden_act"}
 
     def decoder_layer(self, config, ops):
-        attention = LlamaAttention(config, ops, qkv_bias=False, o_bias=False)
+        attention = LlamaAttention(replace(config, window=0), ops, qkv_bias=False, o_bias=False)
         return DecoderLayer(config, ops, attention, SwiGLU(config, ops))
 
 

@@ -160,7 +160,9 @@ def test_offline_a_cache_needs_only_the_files_that_are_read(local_hub, tmp_path,
         eager("some/model", download_dir=cache)
 
 
-def test_a_compile_cache_that_cannot_be_written(tiny, tmp_path):
+def test_a_compile_cache_that_cannot_be_written(tiny, tmp_path, is_long):
+    if not is_long:
+        pytest.skip("it compiles from nothing, so it needs --long")
     env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     assert "--enforce-eager" in last_line(tiny, env=env, most_file_bytes=1000)
 

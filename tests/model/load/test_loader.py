@@ -43,7 +43,7 @@ def test_a_bad_tensor_is_named(tiny_copy, change, named):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "Qwen3Moe"),
+        ({"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}, "Mixtral"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type dynamic"),
@@ -52,15 +52,7 @@ def test_a_bad_tensor_is_named(tiny_copy, change, named):
         ({"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 0, "layer_types": None}, "num_hidden_layers"),
-        (
-            {
-                "use_sliding_window": True,
-                "sliding_window": 8,
-                "max_window_layers": 1,
-                "layer_types": None,
-            },
-            "sliding",
-        ),
+        ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
     ],
 )
 def test_an_option_that_we_lack_is_named(tiny_copy, changes, named):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from corelm import RequestError, SamplingParams, StartError
+from corelm.ops.formats.scanned_head import Rescoring
 from corelm.ops.runtime.kernels import load_kernels
 from tests.checkpoints import (
     eager,
@@ -77,7 +78,7 @@ def test_a_scanned_head_scores_and_picks_unlikely_tokens_in_full(tmp_path):
     """Prompt tokens and tokens with a positive bias are far from the best here."""
     folder = write_tiny(tmp_path, vocab_size=60000)
     scanned, whole = (eager(folder, quantization="int8") for _ in range(2))
-    scanned._engine.runner.model.lm_head.weight.margin = 0
+    scanned._engine.runner.model.lm_head.weight.rule = Rescoring(128, 1280, 0)
     head = whole._engine.runner.model.lm_head.weight
     head.rule = head.rule._replace(least_panels=10**4, most_panels=10**4)  # every token is rescored
     windows = [random_tokens(60)]

@@ -80,7 +80,7 @@ def test_bad_config_file(tmp_path, text, named):
         (["-q", "awq"], "--quantization awq is not implemented"),
         (["--kv-cache-dtype", "fp8"], "fp8 is not implemented"),
         (["--enable-lora"], "--enable-lora is not implemented"),
-        (["--tool-call-parser", "mistral"], "use hermes"),
+        (["--tool-call-parser", "pythonic"], "or hermes"),
         (["--api-key", ""], "empty"),
         (["--ssl-certfile", "nowhere"], "--ssl-certfile"),
         (["--ssl-keyfile", __file__], "give --ssl-certfile"),

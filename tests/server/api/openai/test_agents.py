@@ -31,7 +31,7 @@ def test_a_suffix_asks_for_the_middle(tiny_copy, client, script, requests):
 
 
 def test_responses_serves_the_tools_that_can_work(thinker, think, caplog):
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.INFO, "corelm")
     think('<tool_call>{"name": "find", "arguments": {}}</tool_call>')
     tools = [
         {"type": "function", "name": "shell"},
