@@ -81,7 +81,7 @@ def scale():
 def experts():
     """With ties and NaN among the logits, and with more tokens for an expert than a block holds."""
     for count, top_k, hidden, width, formats in (
-        (3, 2, 70, 9, (None, 8, 5, 4, "stored 4")),
+        (3, 2, 70, 37, (None, 8, 5, 4, "stored 4")),
         (26, 4, 260, 40, (None,)),
     ):
         calls = []
