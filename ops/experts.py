@@ -36,6 +36,7 @@ class Experts(CustomOp):
         self.hidden_size, self.width, self.count = hidden_size, width, count
         self.top_k, self.renormalize = top_k, renormalize
         self.sparse_weights = 3 * count * hidden_size * width
+        self.idle_weights = 3 * (count - top_k) * hidden_size * width
 
     def load(self) -> None:
         """Leaves it without experts."""

@@ -40,7 +40,7 @@ class Layer:
     parameters: tuple[Parameter, ...] = ()
     cache_spec: KVSpec | StateSpec | None = None
     cache: Any
-    sparse_weights = 0  # how many it has beside its parameters, of which a token uses only some
+    sparse_weights = idle_weights = 0  # beside its parameters; and those that a token leaves out
 
     def __call__(self, *args: Any) -> Any:
         return self.forward(*args)

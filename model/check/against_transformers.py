@@ -114,7 +114,7 @@ def _transformers_logits(
     plan: ModelPlan, dtype: torch.dtype, prompt: Sequence[int], rows: int
 ) -> Tensor:
     config = deepcopy(plan.config.source)
-    config.tie_word_embeddings |= not plan.prefix
+    config.tie_word_embeddings |= not plan.has_head
     options = {"dtype": dtype, "experts_implementation": "eager"}  # which takes any width
     model: Any
     if plan.is_prequantized:

@@ -60,8 +60,8 @@ def _family(raw: dict[str, Any]) -> type[CausalLM]:
     if family is None or (named and family.architectures.isdisjoint(with_heads)):
         raise StartError(
             f"config.json: the architecture {named[0] if named else '(unnamed)'} with model_type "
-            f"{raw.get('model_type')} is not implemented: use a decoder (no encoder, such as BERT) "
-            f"of the type {', '.join(sorted(CausalLM.registry))}"
+            f"{raw.get('model_type')} is not implemented: use one of the types "
+            f"{', '.join(sorted(CausalLM.registry))}. No encoder, such as BERT, is among them."
         )
     quantized = raw.get("quantization_config") or raw.get("quantization")
     if quantized and not stored.is_ours(raw):

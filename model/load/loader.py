@@ -114,7 +114,7 @@ class Loader:
         )
         if self.plan.is_prequantized:
             return stored.read_tables(checkpoint, shapes, vocab_size)
-        if self.plan.config.tied_head or not self.prefix:
+        if self.plan.config.tied_head or not self.plan.has_head:
             shapes = {name: shape for name, shape in shapes.items() if name in checkpoint} or shapes
         tables = []
         for name, shape in shapes.items():
@@ -127,7 +127,7 @@ class Loader:
     def shapes_of(self, layer: Layer, key: str) -> dict[str, tuple[int, ...]]:
         """The checkpoint's tensors that make up one of the layer's, by name."""
         paths = {"self": self.prefix + layer.path, "parent": self.parent_of(layer)}
-        paths["outside"] = self.prefix.rpartition("model.")[0]
+        paths["outside"] = "language_model." if self.prefix == "language_model.model." else ""
         return {p.name.format(**paths): p.shape for p in layer.parameters if p.key == key}
 
     def parent_of(self, layer: Layer) -> str:

@@ -25,6 +25,7 @@ from corelm.model.load.config import read_model_config
 from corelm.model.load.hub import find_config, find_model, read_json
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.formats.plain import PlainWeight
+from corelm.ops.layer import KVSpec
 from corelm.ops.runtime.isa import choose_level
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,10 @@ class ModelPlan:
         return next(
             (p for p in (*known, "") if self.checkpoint.has_prefix(f"{p}layers.")), known[-1]
         )
+
+    @property
+    def has_head(self) -> bool:
+        return bool(self.prefix)
 
     def plain(self, matrix: torch.Tensor) -> PlainWeight:
         input_dtype = self.dtype if self.ops.multiplies_in_bfloat16 else torch.float32
@@ -107,6 +112,14 @@ def plan_model(
     return plan
 
 
+def depth_scale(model: CausalLM, plan: ModelPlan) -> float:
+    """The position at which a token's attention takes as much arithmetic as its linear layers."""
+    config, specs = plan.config, (op.cache_spec for op in model.walk())
+    layers = sum(isinstance(s, KVSpec) and not (s.window and plan.cache.pages) for s in specs)
+    used = memory.count_parameters(*model.layers) - sum(op.idle_weights for op in model.walk())
+    return used / max(1, 2 * layers * config.num_heads * config.head_size)
+
+
 def _op_config(settings: EngineConfig) -> OpConfig:
     entries = tuple(settings.compilation_config.get("custom_ops", ()))
     ops = OpConfig(choose_level(settings.isa), settings.is_compiled, entries)
@@ -154,7 +167,7 @@ def _log(plan: ModelPlan, settings: EngineConfig, sizes: memory.Footprint) -> No
         plan.config.source.model_type,
         settings.quantization or str(plan.dtype).removeprefix("torch."),
         cache.max_len,
-        cache.blocks * BLOCK_SIZE,
+        min(cache.blocks, cache.pages.size if cache.pages else cache.blocks) * BLOCK_SIZE,
         str(plan.kv_dtype).removeprefix("torch."),
         cache.kv_bytes // MIB,
     )

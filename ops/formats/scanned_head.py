@@ -41,7 +41,8 @@ class Rescoring(NamedTuple):
 
 
 USUAL_RULE = Rescoring(128, 1280, 13.0)
-FINE_RULE = Rescoring(128, 2560, 15.0)  # above 4 bits, where the usual one would show in the KL
+FINE_RULE = Rescoring(128, 2560, 14.0)  # above 4 bits, where the usual one would show in the KL
+DRAFT_RULE = Rescoring(64, 128, 8.0)  # a guess needs only the likely tokens
 
 
 class ScannedHead(Weight):

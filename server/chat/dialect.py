@@ -24,6 +24,13 @@ class Dialect:
     shows_results: bool
     shows_system: bool
     shows_every_system: bool
+    shows_system_before_results: bool
+    must_alternate: bool  # between the user and the assistant
+
+    @property
+    def knows_tools(self) -> bool:
+        """Whether its model was trained on a form of its own."""
+        return self.shows_tools or bool(self.calls and self.calls.tools_in_system)
 
     @classmethod
     def of(cls, template: str, settings: ChatConfig, render: Render) -> "Dialect":
@@ -54,6 +61,8 @@ class Dialect:
                 shows([FIRST, SECOND], messages)
                 for messages in ([first, second, USER], [first, USER, ASSISTANT, second, USER])
             ),
+            shows([FIRST], [first, *history]) or not shows([SECOND], history),
+            shows(["Hi"], [USER]) and not shows(["Hi"], [USER, USER]),
         )
 
     def knows_role(self, role: str) -> bool:

@@ -1,6 +1,7 @@
 """OpenAI's messages, and their translation into what a chat template understands."""
 
 import json
+from itertools import groupby
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -96,24 +97,44 @@ class Message(Schema):
 def for_template(messages: list[Message], tools: list[Json], dialect: Dialect) -> list[Json]:
     """What the template would drop is moved to where it shows."""
     turns = [_turn(message, dialect) for message in messages]
-    calls = dialect.calls
-    is_trained = dialect.shows_tools or bool(calls and calls.tools_in_system)
     if not dialect.shows_past_calls:
-        has_own_form = calls and is_trained and dialect.shows_results
-        turns = (
-            write_calls(turns, calls.write) if calls and has_own_form else spell_out_calls(turns)
-        )
+        if dialect.calls and dialect.knows_tools and dialect.shows_results:
+            turns = write_calls(turns, dialect.calls.write)
+        else:
+            turns = spell_out_calls(turns)
     if tools and not dialect.shows_tools:
-        turns = (attach_tools if is_trained else describe_tools)(turns, tools)
+        turns = (attach_tools if dialect.knows_tools else describe_tools)(turns, tools)
+    turns = _with_system_shown(turns, dialect)
+    return _alternating(turns) if dialect.must_alternate else turns
+
+
+def _with_system_shown(turns: list[Json], dialect: Dialect) -> list[Json]:
     instructions = "\n\n".join(turn["content"] for turn in turns if turn["role"] == "system")
-    if dialect.shows_every_system or not instructions:
+    is_dropped = turns[-1]["role"] == "tool" and not dialect.shows_system_before_results
+    if not instructions or (dialect.shows_every_system and not is_dropped):
         return turns
     turns = [turn for turn in turns if turn["role"] != "system"]
-    if dialect.shows_system:
+    if dialect.shows_system and not is_dropped:
         return [{"role": "system", "content": instructions}, *turns]
-    if turns and turns[0]["role"] == "user":
-        instructions += "\n\n" + turns.pop(0)["content"]
-    return [{"role": "user", "content": instructions}, *turns]
+    users = [place for place, turn in enumerate(turns) if turn["role"] == "user"]
+    place = users[-1] if users and dialect.shows_system else 0  # where the template would put it
+    if place in users:
+        instructions += "\n\n" + turns.pop(place)["content"]
+    return [*turns[:place], {"role": "user", "content": instructions}, *turns[place:]]
+
+
+def _alternating(turns: list[Json]) -> list[Json]:
+    """Joins the user's turns in a row, and puts an empty reply between a result and the user."""
+    joined: list[Json] = []
+    for role, run in groupby(turns, lambda turn: turn["role"]):
+        if role != "user":
+            joined += run
+            continue
+        if joined and joined[-1]["role"] == "tool":
+            joined.append({"role": "assistant", "content": ""})
+        first, *others = run
+        joined.append(first | {"content": "\n\n".join(t["content"] for t in (first, *others))})
+    return joined
 
 
 def _turn(message: Message, dialect: Dialect) -> Json:

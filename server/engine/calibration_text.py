@@ -39,7 +39,7 @@ def sample_texts(
     settings: EngineConfig, plan: ModelPlan, tokenizer: Tokenizer, tokens: int
 ) -> list[list[int]]:
     """Half are replies in the model's chat template, if it has one, and the rest free text."""
-    if not plan.prefix:
+    if not plan.has_head:
         raise StartError("this checkpoint has no head, so it cannot write text: give --text FILE")
     length = min(TEXT_TOKENS, plan.config.rope.max_positions)
     engine = Engine(_sampling_settings(settings, plan, length))

@@ -9,8 +9,8 @@ from functools import partial
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import Machine
 from corelm.configs.threads import plan_threads
-from corelm.model.load.memory import NOTHING, count_parameters
-from corelm.model.load.plan import plan_model
+from corelm.model.load.memory import NOTHING
+from corelm.model.load.plan import depth_scale, plan_model
 from corelm.model.run.runner import Runner
 from corelm.model.start import start_model
 from corelm.ops.runtime.kernels import load_kernels
@@ -39,7 +39,6 @@ class Engine:
         self.speculator = Speculator(settings) if settings.speculative_config else None
         plan = plan_model(settings, self.speculator.memory if self.speculator else NOTHING)
         self.team = Team(load_kernels(plan.ops.isa, False), threads)  # before any weight is packed
-        config = plan.config
         self.spare_bytes = plan.cache.spare_bytes
         self.validator = RequestValidator(plan, settings, threads.size)
         self.pooler = Pooler.of(plan, settings, self.validator)
@@ -49,17 +48,14 @@ class Engine:
         step_tokens = settings.step_tokens(threads.size)
         new_scheduler: Callable[..., Scheduler[SequenceState]] = Scheduler
         if pages := plan.cache.pages:
-            new_scheduler = partial(WindowedScheduler, pages, config.window, step_tokens)
+            new_scheduler = partial(WindowedScheduler, pages, plan.config.window, step_tokens)
         self.scheduler = new_scheduler(
             BlockPool(plan.cache.blocks),
             min(settings.max_num_seqs, step_tokens - min(64, step_tokens // 3)),  # room for prefill
             settings.enable_prefix_caching,
             plan.cache.slots,
         )
-        # The position at which a token's attention takes as much arithmetic as its linear layers.
-        queries = config.layer_types.count("full_attention") * config.num_heads * config.head_size
-        depth_scale = count_parameters(*self.runner.model.layers) / max(1, 2 * queries)
-        self.budget_tuner = TokenBudgetTuner(step_tokens, depth_scale)
+        self.budget_tuner = TokenBudgetTuner(step_tokens, depth_scale(self.runner.model, plan))
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
         if self.speculator:

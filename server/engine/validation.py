@@ -21,7 +21,7 @@ class RequestValidator:
 
     def __init__(self, plan: ModelPlan, settings: EngineConfig, threads: int) -> None:
         folder, config, max_len = plan.folder, plan.config, plan.cache.max_len
-        self.has_head = bool(plan.prefix)
+        self.has_head = plan.has_head
         self.max_len, self.vocab_size = max_len, config.vocab_size
         self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
         self.tokenizer = load_tokenizer(folder, settings, config)

@@ -10,12 +10,21 @@ namespace {
 constexpr int kBlockLines = kRotation / 4;
 constexpr int kChunkBlocks = kChunk / kRotation;
 
-// How the products of one block of 64 inputs are added up. `start` cancels kLevelOffset, given the
-// sums of the first two and of the last two inputs of every line.
+// What goes with one chunk of one row of x.
+struct InputTerms {
+  float step;
+  int32_t starts[kChunkBlocks];  // they cancel kLevelOffset
+};
+
+// How the products of one block of 64 inputs are added to a chunk's total. `note` takes the sums of
+// the first two and of the last two inputs of every line of a block.
 #ifdef CORELM_QUAD_DOT
 struct BlockSum {
-  static int32_t start(int first, int last) { return -kLevelOffset * (first + last); }
-  static Ints begin(int32_t start, Ints total) { return total + start; }
+  static void note(InputTerms& terms, int block, int first, int last) {
+    terms.starts[0] = (block ? terms.starts[0] : 0) - kLevelOffset * (first + last);
+  }
+  static Ints first_total(const InputTerms& terms) { return terms.starts[0] - Ints{}; }
+  static Ints begin(const InputTerms&, int, Ints total) { return total; }
   static Ints add(Bytes levels, Bytes x, Ints sum) { return dot_quads(levels, x, sum); }
   static Ints end(Ints sum, Ints) { return sum; }
 };
@@ -23,20 +32,17 @@ struct BlockSum {
 // Without VNNI, widening each product to 32 bits would take as long as the product. So a block is
 // added up in 16 bits, which may wrap on the way, and which quantize_input makes enough at the end.
 struct BlockSum {
-  static int32_t start(int first, int last) {
-    return uint16_t(-kLevelOffset * first) | uint32_t(-kLevelOffset * last) << 16;
+  static void note(InputTerms& terms, int block, int first, int last) {
+    terms.starts[block] = uint16_t(-kLevelOffset * first) | uint32_t(-kLevelOffset * last) << 16;
   }
-  static Ints begin(int32_t start, Ints) { return start - Ints{}; }
+  static Ints first_total(const InputTerms&) { return Ints{}; }
+  static Ints begin(const InputTerms& terms, int block, Ints) {
+    return terms.starts[block] - Ints{};
+  }
   static Ints add(Bytes levels, Bytes x, Ints sum) { return dot_byte_pairs(levels, x, sum); }
   static Ints end(Ints sum, Ints total) { return dot_pairs(Shorts(sum), Shorts{} + 1, total); }
 };
 #endif
-
-// What goes with one chunk of one row of x.
-struct InputTerms {
-  float step;
-  int32_t starts[kChunkBlocks];
-};
 
 // One chunk of a block of rows, times one chunk of a panel.
 struct ChunkProduct {
@@ -80,12 +86,14 @@ ALWAYS_INLINE inline void multiply_blocks(const ChunkProduct& chunk, int top, in
                                           const auto& levels, const auto& next_block) {
   const int8_t* x = chunk.x + top * kChunk;
   const InputTerms* terms = chunk.terms + top;
-  Ints totals[Rows][Vectors] = {};
+  Ints totals[Rows][Vectors];
+  UNROLLED_FOR (int row = 0; row < Rows; row++)
+    UNROLLED_FOR (int v = 0; v < Vectors; v++) totals[row][v] = BlockSum::first_total(terms[row]);
   for (int block = 0; block < chunk.blocks; block++, x += kRotation, next_block()) {
     Ints sums[Rows][Vectors];
     UNROLLED_FOR (int row = 0; row < Rows; row++)
       UNROLLED_FOR (int v = 0; v < Vectors; v++)
-        sums[row][v] = BlockSum::begin(terms[row].starts[block], totals[row][v]);
+        sums[row][v] = BlockSum::begin(terms[row], block, totals[row][v]);
     UNROLLED_FOR (int line = 0; line < kBlockLines; line++) {
       Bytes operands[Vectors];
       UNROLLED_FOR (int v = 0; v < Vectors; v++) operands[v] = levels(line, v);
@@ -184,7 +192,7 @@ void multiply_as_matrices(const ChunkProduct& chunk, int rows, const Decoder<Bit
   }
   const auto finish = [&](int row, int column, Ints dots) {
     const InputTerms& terms = chunk.terms[row];
-    for (int block = 0; block < chunk.blocks; block++) dots += terms.starts[block];
+    dots += BlockSum::first_total(terms);
     const Floats part = to_floats(dots) * (load_scales(chunk.scales + column) * terms.step);
     chunk.sums.save(row, column, chunk.sums.first(row, column) + part);
   };
@@ -228,7 +236,7 @@ class CodebookMatrix : public Matrix {
       const Ints halves = __builtin_convertvector(sum_halves(sums), Ints);
       InputTerms& own = terms(x, chunk)[row];
       own.step = steps[chunk];
-      own.starts[place] = BlockSum::start(int16_t(halves[0]), int16_t(halves[2]));
+      BlockSum::note(own, place, int16_t(halves[0]), int16_t(halves[2]));
     }
   }
 

@@ -28,11 +28,21 @@ class ListCalls(HermesCalls):
     def write(cls, calls: list[Json]) -> str:
         return f"{cls.open}{json.dumps(calls, ensure_ascii=False)}{cls.close}"
 
+    def _call_head(self) -> None:
+        if self._held[-1] == "]" and self._is_whole_list():
+            self._whole_call()
+            self._state = self._call_tail
+        else:
+            super()._call_head()
+
+    def _is_whole_list(self) -> bool:
+        try:
+            return self._held[:-1].rstrip().endswith("}") and bool(json.loads(self._call_text()))
+        except (ValueError, RecursionError):
+            return False
+
     def _call_text(self) -> str:
-        text = super()._call_text()
-        for other in self.other_opens:
-            text = text.removeprefix(other)
-        return text
+        return super()._call_text().removeprefix("<tool_call>").removeprefix("functools")
 
 
 class GraniteCalls(ListCalls):
@@ -44,14 +54,12 @@ class GraniteCalls(ListCalls):
 
 class PhiCalls(ListCalls):
     open, close = "<|tool_call|>", "<|/tool_call|>"
+    other_opens = ("functools[",)
     tools_in_system = True
 
     @classmethod
     def recognizes(cls, template: str) -> bool:
         return "<|/tool|>" in template
-
-    def _call_text(self) -> str:
-        return super()._call_text().removeprefix("functools")
 
 
 class MistralCalls(ListCalls):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from corelm.configs.sampling import SamplingParams
 from corelm.model.layers import CausalLM
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.runner import Runner
+from corelm.ops.scaling import ScaledRMSNorm
 from corelm.server.engine.pooling.prompts import Input, PromptFitter, Truncation
 from corelm.server.engine.pooling.sequence import (
     PoolingRequest,
@@ -27,8 +28,7 @@ from corelm.server.engine.validation import RequestValidator
 logger = logging.getLogger(__name__)
 
 NO_POOLING = (
-    "this model has no sentence-transformers files: serve an embedding or reranking model, or add "
-    "--runner pooling"
+    "this model does not pool: serve an embedding or reranking model, or add --runner pooling"
 )
 
 
@@ -49,18 +49,18 @@ class Pooler:
     def of(
         cls, plan: ModelPlan, settings: EngineConfig, validator: RequestValidator
     ) -> "Pooler | None":
-        pooling = read_pooling(plan.folder, settings.pooler_config, validator.has_head)
+        pooling = read_pooling(plan, settings.pooler_config)
         if pooling is None:
             return None
         if pooling.answers and not (validator.has_head or plan.config.tied_head):
             raise StartError("a reranker needs its lm_head, which this checkpoint lacks")
-        if not pooling.answers and getattr(plan.config.source, "logits_scaling", 1) != 1:
-            raise StartError("embeddings are not implemented for a model with logits_scaling")
         logger.info("It reranks." if pooling.answers else f"It embeds, by {pooling.mode} pooling.")
         return cls(pooling, validator, plan.config.hidden_size)
 
     @torch.inference_mode()
     def start(self, model: CausalLM) -> Runner:
+        # Such a norm has the head's factor in it, which is no part of a hidden state.
+        self._factor = model.norm.factor if isinstance(model.norm, ScaledRMSNorm) else 1
         if self._answer_ids:
             ids = torch.tensor(self._answer_ids, dtype=torch.int32)
             *no, yes = model.lm_head.weight.rows(ids).double().numpy()
@@ -91,7 +91,7 @@ class Pooler:
         request = self._request(prompts, cache_salt, most_tokens)
 
         def result() -> Vector:
-            vectors = _vectors(request)[:, :dimensions]
+            vectors = _vectors(request)[:, :dimensions] / self._factor
             is_unit = pooling.normalizes if normalizes is None else normalizes
             return _unit(vectors) if is_unit else vectors
 
@@ -116,11 +116,9 @@ class Pooler:
         if instruction and not (pooling.answers and (template or pooling.has_pair_template)):
             raise RequestError("no template takes instruction: put it in the query", "instruction")
         if not pooling.answers:
-            texts = (pooling.default_prompt + text for text in (*queries, *documents))
-            request = self._request(
-                (fitter.single(t, True) for t in texts), cache_salt, most_tokens
-            )
-            return Task(request, partial(_cosines, request, len(queries)))
+            limits: Any = {"cache_salt": cache_salt, "most_tokens": most_tokens}
+            task = self.embed([*queries, *documents], truncation, normalizes=True, **limits)
+            return Task(task.request, partial(_cosines, task, len(queries)))
         has_template = bool(template) or pooling.has_pair_template
         join = partial(self._render, template, instruction) if has_template else str.__add__
         pairs = zip([*queries] * (len(documents) // len(queries)), documents, strict=True)
@@ -199,6 +197,6 @@ def _unit(vectors: Vector) -> Vector:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
 
-def _cosines(request: PoolingRequest, queries: int) -> Vector:
-    vectors = _unit(_vectors(request))
+def _cosines(task: Task, queries: int) -> Vector:
+    vectors = task.result()
     return (vectors[:queries] * vectors[queries:]).sum(axis=1)

@@ -1,14 +1,18 @@
 """How a model pools: by its sentence-transformers files, and by vLLM's settings, which win."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from corelm.configs.engine import EngineConfig
-from corelm.configs.errors import StartError, first_line
+from corelm.configs.errors import StartError, first_line, not_implemented
 from corelm.model.load.hub import read_json
+from corelm.model.load.plan import ModelPlan
+
+logger = logging.getLogger(__name__)
 
 MODES = {"lasttoken": "last", "last": "last", "mean": "mean", "mean_tokens": "mean"}
 # vLLM takes these through --hf-overrides. All but the first only say what is allowed here anyway.
@@ -31,7 +35,7 @@ class Pooling:
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     pools_prompt: bool = True
-    max_len: int | None = None
+    max_len: int = 0  # if it has one of its own
     dimensions: int | None = None
 
 
@@ -47,12 +51,33 @@ def with_pooling_overrides(settings: EngineConfig) -> EngineConfig:
     )
 
 
-def read_pooling(folder: Path, given: Mapping[str, Any] | None, has_head: bool) -> Pooling | None:
+def read_pooling(plan: ModelPlan, given: Mapping[str, Any] | None) -> Pooling | None:
     """None for a model that only generates."""
-    if not (folder / "modules.json").exists():
-        return None if given is None and has_head else _overruled(Pooling(), given or {})
+    only_generates = given is None and plan.has_head
+    has_files = (plan.folder / "modules.json").exists()
+    if only_generates and not has_files:
+        return None
     try:
-        pooling = _read_files(folder)
+        _refuse_own_attention(plan.config.source)
+        return _overruled(_read_or_explain(plan.folder) if has_files else Pooling(), given or {})
+    except StartError as error:
+        if not only_generates:
+            raise
+        logger.warning("It generates, but cannot pool: %s.", error)
+        return None
+
+
+def _refuse_own_attention(source: Any) -> None:
+    """Some embedding models are decoders whose own code lets a token see those after it."""
+    if "AutoModel" in (getattr(source, "auto_map", None) or ()):
+        raise not_implemented("a model's own code (auto_map)")
+    if getattr(source, "use_bidirectional_attention", False):
+        raise not_implemented("use_bidirectional_attention")
+
+
+def _read_or_explain(folder: Path) -> Pooling:
+    try:
+        return _read_files(folder)
     except StartError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -60,13 +85,16 @@ def read_pooling(folder: Path, given: Mapping[str, Any] | None, has_head: bool) 
             f"cannot read the sentence-transformers files in {folder} ({first_line(error)}): "
             "fetch them again"
         ) from error
-    return _overruled(pooling, given or {})
 
 
 def _read_files(folder: Path) -> Pooling:
-    general, encoder = (
-        read_json(path) if (path := folder / name).exists() else {}
-        for name in ("config_sentence_transformers.json", "sentence_bert_config.json")
+    names = (
+        "config_sentence_transformers.json",
+        "sentence_bert_config.json",
+        "tokenizer_config.json",
+    )
+    general, encoder, tokenizer = (
+        read_json(path) if (path := folder / name).exists() else {} for name in names
     )
     if encoder.get("do_lower_case"):
         raise StartError("sentence_bert_config.json: do_lower_case is not implemented")
@@ -76,7 +104,7 @@ def _read_files(folder: Path) -> Pooling:
         template_options=encoder.get("processing_kwargs", {}).get("chat_template", {}),
         prompts=prompts,
         default_prompt=prompts[name] if (name := general.get("default_prompt_name")) else "",
-        max_len=encoder.get("max_seq_length"),
+        max_len=int(encoder.get("max_seq_length") or tokenizer.get("model_max_length") or 0),
         dimensions=general.get("truncate_dim"),
     )
     for module in json.loads((folder / "modules.json").read_bytes()):

@@ -30,7 +30,6 @@ class WindowedScheduler(Scheduler[S]):
         super().clear()
         self.pages.clear()
         self._held: dict[S, dict[int, int]] = {}  # pages, by the index of their block, in order
-        self._found: dict[int, int] = {}  # the same, for the latest prefix cache hits
 
     def usage(self) -> float:
         return max(super().usage(), 1 - self.pages.free / self.pages.size)
@@ -68,20 +67,20 @@ class WindowedScheduler(Scheduler[S]):
     def _hits(self, sequence: S) -> list[tuple[int, int]]:
         """As far as the pages of the window that ends there are cached too."""
         hits, usable, gap = super()._hits(sequence), 0, -1
-        pages = [self.pages.find(serial) for _, serial in hits]
-        for index, page in enumerate(pages):
-            gap = index if page is None else gap
+        for index, (_, serial) in enumerate(hits):
+            gap = index if self.pages.find(serial) is None else gap
             usable = index + 1 if gap < self._first_needed((index + 1) * BLOCK_SIZE) else usable
-        needed = range(self._first_needed(usable * BLOCK_SIZE), usable)
-        self._found = {index: page for index in needed if (page := pages[index]) is not None}
         return hits[:usable]
 
     def _grow(self, sequence: S) -> None:
-        if sequence not in self._held:  # it is being admitted, with its hits
-            self._held[sequence] = self._found
-            for index, page in self._found.items():
+        if sequence not in self._held:  # it is being admitted, and has the blocks of its hits
+            held = self._held[sequence] = {}
+            hits = [*enumerate(self._hits(sequence))]
+            for index, (block, serial) in hits[self._first_needed(sequence.computed) :]:
+                page = self.pages.find(serial)
+                assert page is not None
                 self.pages.share(page)
-                self._table[sequence.blocks[index]] = page
+                held[index] = self._table[block] = page
         super()._grow(sequence)
         self._hold_ahead(sequence)
 

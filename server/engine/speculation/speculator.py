@@ -12,6 +12,7 @@ from corelm.model.load.memory import NOTHING
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.runner import Job, Runner
 from corelm.model.start import start_model
+from corelm.ops.formats.scanned_head import DRAFT_RULE, ScannedHead
 from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation import draft_plan
@@ -43,13 +44,16 @@ class Speculator:
             return
         logger.info("Loading the draft model, %d MiB.", self.memory.weights >> 20)
         slots = draft_plan.DRAFT_SLOTS if plan.sizes.state else 0
-        own = start_model(replace(plan, cache=served.cache._replace(slots=slots, pages=None)))
+        pages = None if self.settings.model else served.cache.pages
+        own = start_model(replace(plan, cache=served.cache._replace(slots=slots, pages=pages)))
         cache: DraftCache = OwnCache(slots)
         if not self.settings.model:
             cache = SharedCache(states)
             for ours, theirs in zip(own.walk(), model.walk(), strict=True):
                 if ours.cache_spec:
                     ours.cache = theirs.cache
+        if isinstance(own.lm_head.weight, ScannedHead):
+            own.lm_head.weight.rule = DRAFT_RULE
         runner = Runner(own)
         if runner.replayer:
             runner.replayer.record(0)  # else the first guess would seem slow

@@ -192,19 +192,17 @@ def test_experts_in_one_tensor_as_qwen3_5_is_published(written, tmp_path):
     assert eager(fused).generate("Hi", seeded(5)) == eager(apart).generate("Hi", seeded(5))
 
 
-@pytest.mark.parametrize("is_tied", [True, False])
-def test_gemma3_inside_a_multimodal_checkpoint(written, tmp_path, is_tied):
-    text = AutoConfig.from_pretrained(written("gemma3")).to_dict() | {
-        "tie_word_embeddings": is_tied
-    }
+@pytest.mark.parametrize(
+    ("variant", "is_tied"), [("gemma3", True), ("gemma3", False), ("mistral", False)]
+)
+def test_the_text_model_inside_a_multimodal_checkpoint(written, tmp_path, variant, is_tied):
+    tied = {"tie_word_embeddings": is_tied}
+    text = AutoConfig.from_pretrained(written(variant)).to_dict() | tied
     vision = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
     vision |= {"intermediate_size": 8, "image_size": 32}
+    outer = "mistral3" if variant == "mistral" else variant
     config = AutoConfig.for_model(
-        "gemma3",
-        text_config=text,
-        vision_config=vision,
-        mm_tokens_per_image=4,
-        tie_word_embeddings=is_tied,
+        outer, text_config=text, vision_config=vision, mm_tokens_per_image=4, **tied
     )
     whole = AutoModelForImageTextToText.from_config(config).eval()
     for weight in whole.parameters():
@@ -226,6 +224,11 @@ def test_gemma3_inside_a_multimodal_checkpoint(written, tmp_path, is_tied):
         ("qwen3_moe", {"num_experts_per_tok": 8}, "must not exceed"),
         ("qwen3_moe", {"moe_intermediate_size": 38}, r"experts.0.gate_proj.weight has shape"),
         ("granite", {"logits_scaling": 0}, "logits_scaling must be"),
+        (
+            "mistral",
+            {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}},
+            "implemented",
+        ),
         ("mistral", {"model_type": "bert", "architectures": ["BertModel"]}, "BertModel.*encoder"),
     ],
 )

@@ -72,11 +72,12 @@ def test_compiled_mode(hybrid):
     assert ours.mean() <= theirs.mean()
 
 
-def test_a_checkpoint_as_published(hybrid, tmp_path):
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_checkpoint_as_published(hybrid, tmp_path, is_tied):
     text = AutoConfig.from_pretrained(hybrid).to_dict()
     vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8}
     config = AutoConfig.for_model(
-        "qwen3_5", text_config=text, vision_config=vision, tie_word_embeddings=True
+        "qwen3_5", text_config=text, vision_config=vision, tie_word_embeddings=is_tied
     )
     AutoModelForImageTextToText.from_config(config).bfloat16().save_pretrained(tmp_path)
     byte_tokenizer().save_pretrained(tmp_path)
@@ -86,6 +87,9 @@ def test_a_checkpoint_as_published(hybrid, tmp_path):
     expected = whole(tokens).logits[0, :-1].log_softmax(dim=1).gather(1, tokens[0, 1:, None])
     actual = our_logprobs(eager(tmp_path, dtype="float32"), tokens.tolist())
     assert (actual - expected[:, 0]).abs().max() < 2e-4
+    with pytest.raises(SystemExit) as ended:
+        check.main([str(tmp_path), "--enforce-eager", "--dtype", "float32"])
+    assert not ended.value.code
     shorter = {"text_config": {"max_position_embeddings": 99}}
     assert eager(tmp_path, hf_overrides=shorter)._engine.validator.max_len == 99
 

@@ -205,4 +205,22 @@ def test_vllms_settings_for_a_reranker_and_for_any_model(tiny):
 )
 def test_other_modules_are_refused_by_name(tiny_copy, modules, named):
     with pytest.raises(StartError, match=named):
-        eager(add_modules(tiny_copy, **modules))
+        eager(add_modules(tiny_copy, **modules), runner="pooling")
+    assert eager(tiny_copy).generate("Hi")
+
+
+def test_the_files_may_limit_the_length_or_ask_for_code(embedder, tmp_path):
+    folder = shutil.copytree(embedder, tmp_path / "copy")
+    edit_json(folder / "tokenizer_config.json", model_max_length=9)
+    [result] = eager(folder).embed("a" * 20, truncate_prompt_tokens=-1)
+    assert len(result.prompt_token_ids) == 9
+    edit_json(folder / "config.json", auto_map={"AutoModel": "own.Model"})
+    with pytest.raises(StartError, match="own code"):
+        eager(folder)
+
+
+def test_a_family_that_scales_its_logits_embeds_unscaled(tmp_path):
+    folder = write_tiny(tmp_path, "granite", torch.float32, logits_scaling=8)
+    [result] = eager(folder, pooler_config={"normalize": False}).embed("abc")
+    [states] = hidden_states(folder, ["abc"])
+    assert result.outputs.embedding == pytest.approx(states[-1].tolist(), abs=1e-4)

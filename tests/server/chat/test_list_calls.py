@@ -4,6 +4,12 @@ import json
 
 import pytest
 
+from corelm.configs.chat import ChatConfig
+from corelm.server.chat.conversation import TurnRequest
+from corelm.server.chat.parsers.base import Thinking
+from corelm.server.chat.parsers.list_calls import GraniteCalls, MistralCalls, PhiCalls
+from corelm.server.chat.template import ChatTemplate
+from corelm.server.text.tokenizer import Tokenizer
 from tests.checkpoints import byte_tokenizer, write_tiny
 from tests.servers import threaded_server, user
 
@@ -80,3 +86,53 @@ def test_a_loop_of_calls(tmp_path, script, requests, form):
         answer = client.chat(messages=[*user("Hi"), message, result], tools=TOOLS)
         assert answer["choices"][0]["message"]["content"] == "Prose."
         assert shown in client.prompt_text(requests[-1])
+
+
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        (MistralCalls, f"[TOOL_CALLS][{CALL}][TOOL_CALLS] [{CALL}]\n\nDone."),
+        (GraniteCalls, f"<tool_call>[{CALL}, {CALL}] Done."),
+        (PhiCalls, f"functools[{CALL}]<|tool_call|>[{CALL}]<|/tool_call|>Done."),
+    ],
+)
+def test_a_list_ends_at_its_bracket(parser, text):
+    pieces = parser(Thinking.OFF).feed(text, is_last=True)
+    assert [piece.text for piece in pieces] == [*["f", '{"a": 1}'] * 2, "Done."]
+
+
+# As Mistral's and Gemma's do, it insists on turns, and shows the system only in a last user turn.
+STRICT = """{% set said = messages | rejectattr('role', 'in', ['system', 'tool'])
+    | rejectattr('tool_calls') | list %}
+{%- for m in said %}
+{{- raise_exception('alternate') if (m.role == 'user') != (loop.index0 is even) }}
+{%- endfor %}
+{%- for m in messages if m.role != 'system' %}<{{ m.role }}>
+{{- messages[0].content + '|' if loop.last and m.role == 'user' and messages[0].role == 'system' }}
+{{- m.content }}CALLS{% endfor %}"""
+
+
+@pytest.mark.parametrize(
+    ("calls", "last", "expected"),
+    [
+        (
+            "{{ m.tool_calls | map(attribute='function.name') | join }}",
+            [],
+            "<user>S\n\nHi<assistant>f<tool>done",
+        ),
+        (
+            "{{ m.tool_calls | map(attribute='function.name') | join }}",
+            user("More"),
+            "<tool>done<assistant><user>S|More",
+        ),
+        ("", user("More"), "returned: done\n\nMore"),
+    ],
+)
+def test_a_strict_template_gets_every_turn(tiny, calls, last, expected):
+    source = "{# [TOOL_CALLS] #}" + (LISTED if calls else "") + STRICT.replace("CALLS", calls)
+    call = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
+    messages = [{"role": "system", "content": "S"}, *user("Hi")]
+    messages += [{"role": "assistant", "tool_calls": [call]}]
+    messages += [{"role": "tool", "tool_call_id": "1", "content": "done"}, *last]
+    template = ChatTemplate(Tokenizer(tiny), ChatConfig(chat_template=source))
+    assert template.render(TurnRequest(messages=messages)).endswith(expected)
