@@ -32,6 +32,7 @@ from corelm.ops.formats.plain import PlainWeight, Weight
 from corelm.ops.formats.scanned_head import round_head
 from corelm.ops.layer import Layer
 from corelm.ops.linear import Linear
+from corelm.ops.runtime.memory import release_freed_memory
 
 Texts = Sequence[Sequence[int]]
 # These get five bits in int4 too. Their rounding costs the most for each weight.
@@ -81,6 +82,8 @@ class Converter:
         del model.embed_tokens.weight, model.lm_head.weight
         for _ in tqdm(range(len(model.layers)), "Quantizing", unit="layer", mininterval=2):
             self._convert_layer(model.layers.pop(0))
+        self.writer.make_room()
+        release_freed_memory()
         self._load_tables()
         head = self._round_tables()
         self.plan.checkpoint.refuse_leftovers()

@@ -35,7 +35,10 @@ class CheckpointWriter:
     def add(self, name: str, tensor: Tensor) -> None:
         self._pending[name] = tensor.clone().contiguous()  # safetensors refuses shared memory
         self.total_bytes += tensor.nbytes
-        if sum(tensor.nbytes for tensor in self._pending.values()) >= SHARD_BYTES:
+        self.make_room(SHARD_BYTES)
+
+    def make_room(self, most_held: int = SHARD_BYTES // 4) -> None:
+        if sum(tensor.nbytes for tensor in self._pending.values()) >= most_held:
             self._write_shard()
 
     def add_matrix(self, name: str, codes: Codes) -> None:
