@@ -73,7 +73,7 @@ def _route(request: Json) -> str:
     for key, kind in (("custom_id", str | int), ("url", str), ("body", dict)):
         if not isinstance(request.get(key), kind):
             raise ValueError(f"{key} is missing, or has the wrong type")
-    if str(request.get("method", "POST")).upper() != "POST":
+    if str(request.get("method") or "POST").strip().upper() != "POST":
         raise ValueError("method must be POST")
     if request["body"].get("stream"):
         raise ValueError("a batch cannot stream: leave stream out")
