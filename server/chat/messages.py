@@ -124,9 +124,11 @@ def _with_system_shown(turns: list[Json], dialect: Dialect) -> list[Json]:
 
 
 def _alternating(turns: list[Json]) -> list[Json]:
-    """Joins the user's turns in a row, and puts an empty reply between a result and the user."""
+    """Joins the user's turns in a row, and fills a gap in the order with an empty turn."""
     joined: list[Json] = []
     for role, run in groupby(turns, lambda turn: turn["role"]):
+        if role == "assistant" and all(turn["role"] == "system" for turn in joined):
+            joined.append({"role": "user", "content": ""})
         if role != "user":
             joined += run
             continue

@@ -117,6 +117,7 @@ class LLM:
         *,
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
+        prompt_name: str | None = None,
         use_tqdm: Progress = True,
         **others: Any,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
@@ -127,6 +128,7 @@ class LLM:
             _as_batch(prompts),
             Truncation(truncate_prompt_tokens or params.truncate_prompt_tokens),
             dimensions=params.dimensions,
+            prompt_name=prompt_name,
             normalizes=params.use_activation,
         )
         return self._pool(task, use_tqdm, lambda row: EmbeddingOutput(row.astype("f4").tolist()))
@@ -154,7 +156,7 @@ class LLM:
             documents,
             Truncation(truncate_prompt_tokens or params.truncate_prompt_tokens),
             template=source and template_text(str(source)),
-            is_probability=params.use_activation is not False,
+            is_probability=params.use_activation,
         )
         return self._pool(task, use_tqdm, lambda score: ScoringOutput(float(score)))
 

@@ -49,7 +49,13 @@ class EmbeddingBody(PoolingBody):
 
 class PairsBody(PoolingBody):
     not_implemented = PoolingBody.not_implemented | dict.fromkeys(
-        ["max_tokens_per_query", "max_tokens_per_doc", "max_chunks_per_doc", "rank_fields"]
+        [
+            "max_tokens_per_query",
+            "max_tokens_per_doc",
+            "max_chunks_per_doc",
+            "rank_fields",
+            "prompt_name",
+        ]
     )
 
     instruction: str | None = None
@@ -60,7 +66,7 @@ class PairsBody(PoolingBody):
             documents,
             instruction=self.instruction,
             template=service.settings.chat.chat_template,
-            is_probability=self.use_activation is not False,
+            is_probability=self.use_activation,
             **self.options(),
         )
 
@@ -84,8 +90,8 @@ def create_embeddings(body: EmbeddingBody, service: ServiceArg) -> Response:
     pooler, given = body.pooler(service), body.input
     is_single = not given or isinstance(given, str) or isinstance(given[0], int)
     inputs: list[Any] = [given] if is_single else list(given)
-    if len(inputs) > MAX_CHOICES or not all(inputs):
-        raise RequestError(f"send 1 to {MAX_CHOICES} inputs, none of them empty", "input")
+    if len(inputs) > MAX_CHOICES:
+        raise RequestError(f"send at most {MAX_CHOICES} inputs at a time", "input")
     task = pooler.embed(
         inputs,
         dimensions=body.dimensions,

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from corelm.server.engine.validation import RequestValidator
 
 logger = logging.getLogger(__name__)
 
+SIDES = ("query",), ("document", "passage", "corpus")  # the names of their prompts
 NO_POOLING = (
     "this model does not pool: serve an embedding or reranking model, or add --runner pooling"
 )
@@ -85,9 +86,10 @@ class Pooler:
         dimensions = pooling.dimensions if dimensions is None else dimensions
         if dimensions is not None and not 1 <= dimensions <= self.width:
             raise RequestError(f"dimensions must be from 1 to {self.width}", "dimensions")
+        if prompt_name and not all(isinstance(given, str) for given in inputs):
+            raise RequestError("prompt_name needs text, not token ids", "prompt_name")
         lead, fitter = self._prompt(prompt_name), self._fitter(truncation)
-        led = (lead + given if isinstance(given, str) and given else given for given in inputs)
-        prompts = (fitter.single(given, adds_special) for given in led)
+        prompts = (self._encode(fitter, lead, given, adds_special) for given in inputs)
         request = self._request(prompts, cache_salt, most_tokens)
 
         def result() -> Vector:
@@ -105,7 +107,7 @@ class Pooler:
         *,
         instruction: str | None = None,
         template: str | None = None,
-        is_probability: bool = True,
+        is_probability: bool | None = None,
         cache_salt: str | None = None,
         most_tokens: float = np.inf,
     ) -> Task:
@@ -113,21 +115,30 @@ class Pooler:
         if len(queries) not in (1, len(documents)):
             raise RequestError("give one query, or as many as there are documents", "documents")
         fitter, pooling = self._fitter(truncation), self.pooling
-        if instruction and not (pooling.answers and (template or pooling.has_pair_template)):
+        has_template = bool(template) or pooling.has_template
+        if instruction and not (pooling.answers and has_template):
             raise RequestError("no template takes instruction: put it in the query", "instruction")
         if not pooling.answers:
-            limits: Any = {"cache_salt": cache_salt, "most_tokens": most_tokens}
-            task = self.embed([*queries, *documents], truncation, normalizes=True, **limits)
-            return Task(task.request, partial(_cosines, task, len(queries)))
-        has_template = bool(template) or pooling.has_pair_template
-        join = partial(self._render, template, instruction) if has_template else str.__add__
+            leads = (next((n for n in names if n in pooling.prompts), None) for names in SIDES)
+            sides = zip(map(self._prompt, leads), (queries, documents), strict=True)
+            encoded = (self._encode(fitter, lead, t, True) for lead, texts in sides for t in texts)
+            request = self._request(encoded, cache_salt, most_tokens)
+            return Task(request, partial(_cosines, request, len(queries), pooling.dimensions))
+
+        def join(query: str, document: str) -> str:
+            system = instruction or pooling.default_prompt
+            if has_template:
+                return self._render(template, system, query=query, document=document)
+            return query + document
+
         pairs = zip([*queries] * (len(documents) // len(queries)), documents, strict=True)
         prompts = (fitter.pair(partial(join, q), text, not has_template) for q, text in pairs)
         request = self._request(prompts, cache_salt, most_tokens)
 
         def result() -> Vector:
             logits = (_vectors(request) * self._direction).sum(axis=1)
-            return np.exp(-np.logaddexp(0, -logits)) if is_probability else logits
+            is_chance = pooling.normalizes if is_probability is None else is_probability
+            return np.exp(-np.logaddexp(0, -logits)) if is_chance else logits
 
         return Task(request, result)
 
@@ -135,20 +146,33 @@ class Pooler:
         return PromptFitter(self.validator.tokenizer, self.max_len, truncation)
 
     def _prompt(self, name: str | None) -> str:
+        """None stands for the checkpoint's default, and an empty name for no prompt."""
         pooling = self.pooling
         if name and name not in pooling.prompts:
             known = ", ".join(pooling.prompts) or "none"
             raise RequestError(f"prompt_name is unknown; this model has {known}", "prompt_name")
-        prompt = pooling.prompts[name] if name else pooling.default_prompt
+        prompt = pooling.default_prompt if name is None else pooling.prompts.get(name, "")
         if prompt and pooling.mode == "mean" and not pooling.pools_prompt:
             raise RequestError(
-                "a prompt that the mean leaves out is not implemented", "prompt_name"
+                'include_prompt false in this model is not implemented: set prompt_name to ""',
+                "prompt_name",
             )
         return prompt
 
-    def _render(self, template: str | None, instruction: str | None, query: str, text: str) -> str:
-        system = instruction or self.pooling.default_prompt
-        turns = [("system", system)] * bool(system) + [("query", query), ("document", text)]
+    def _encode(
+        self, fitter: PromptFitter, lead: str, given: Input, adds_special: bool
+    ) -> list[int]:
+        if not given:
+            return []
+        if not isinstance(given, str):
+            return fitter.single(given, adds_special)
+        if self.pooling.has_template:
+            return fitter.pair(lambda text: self._render(None, lead, user=text), given, False)
+        return fitter.single(lead + given, adds_special)
+
+    def _render(self, template: str | None, system: str, **texts: str) -> str:
+        """`texts` are by role."""
+        turns = [*[("system", system)] * bool(system), *texts.items()]
         try:
             prompt: str = self.validator.tokenizer.pretrained.apply_chat_template(
                 [{"role": role, "content": content} for role, content in turns],
@@ -158,23 +182,25 @@ class Pooler:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template failed: {first_line(error)}") from error
-        if query.strip() not in prompt or text.strip() not in prompt:
-            raise RequestError("the chat template must show the roles query and document")
+        if not all(text.strip() in prompt for text in texts.values()):
+            raise RequestError(f"the chat template must show the roles {' and '.join(texts)}")
         return prompt
 
     def _request(
         self, prompts: Iterable[list[int]], cache_salt: str | None, most_tokens: float
     ) -> PoolingRequest:
-        kept, total = [], 0
-        for prompt in prompts:
-            if not prompt:
-                raise RequestError("an input is empty: send at least one token", "input")
-            if (total := total + len(prompt)) > most_tokens:
-                raise RequestError(
-                    f"inputs have at most {most_tokens} tokens in all: split", "input"
-                )
-            self.validator.check_ids("input", prompt)
-            kept.append(prompt)
+        kept: list[list[int]] = []
+        total = 0
+        try:
+            for prompt in prompts:
+                if not prompt:
+                    raise RequestError("it is empty: send at least one token", "input")
+                if (total := total + len(prompt)) > most_tokens:
+                    raise RequestError(f"{most_tokens} tokens in all are passed: split", "input")
+                self.validator.check_ids("input", prompt)
+                kept.append(prompt)
+        except RequestError as error:
+            raise RequestError(f"input {len(kept)}: {error}", error.param) from error
         averages = self.pooling.mode == "mean" and not self.pooling.answers
         params = SamplingParams(max_tokens=0)
         return PoolingRequest(
@@ -197,6 +223,6 @@ def _unit(vectors: Vector) -> Vector:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
 
-def _cosines(task: Task, queries: int) -> Vector:
-    vectors = task.result()
+def _cosines(request: PoolingRequest, queries: int, dimensions: int | None) -> Vector:
+    vectors = _unit(_vectors(request)[:, :dimensions])
     return (vectors[:queries] * vectors[queries:]).sum(axis=1)

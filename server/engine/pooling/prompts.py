@@ -73,14 +73,14 @@ class PromptFitter:
             raise self._too_long(f"{length} tokens")
         if uncuttable >= self.limit:
             raise RequestError(
-                f"{uncuttable} tokens cannot be truncated, and {self.limit} are allowed: raise "
-                "truncate_prompt_tokens, or shorten the query",
+                f"{uncuttable} tokens cannot be truncated, and {self.limit} are allowed: shorten "
+                "the query or instruction, or allow more",
                 "truncate_prompt_tokens",
             )
 
     def _too_long(self, size: str) -> RequestError:
         return RequestError(
-            f"this model's maximum context length is {self.limit} tokens, and an input has {size}: "
+            f"this model's maximum context length is {self.limit} tokens, and it has {size}: "
             "shorten it, or set truncate_prompt_tokens to -1",
             "input",
         )

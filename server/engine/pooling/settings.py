@@ -27,10 +27,10 @@ OVERRIDES = (
 @dataclass(frozen=True)
 class Pooling:
     mode: str = "last"
-    normalizes: bool = True
+    normalizes: bool = True  # a vector to length one, or a score to a probability
     # A reranker's score is the logit of the last of these, less that of the first if there are two.
     answers: tuple[int | str, ...] = ()
-    has_pair_template: bool = False  # whether the checkpoint's template joins query and document
+    has_template: bool = False  # whether its inputs go through its chat template
     template_options: Mapping[str, Any] = field(default_factory=dict)
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt: str = ""
@@ -101,6 +101,7 @@ def _read_files(folder: Path) -> Pooling:
     prompts = {name: prompt or "" for name, prompt in (general.get("prompts") or {}).items()}
     pooling = Pooling(
         normalizes=False,
+        has_template="message" in encoder.get("modality_config", ()),
         template_options=encoder.get("processing_kwargs", {}).get("chat_template", {}),
         prompts=prompts,
         default_prompt=prompts[name] if (name := general.get("default_prompt_name")) else "",
@@ -120,14 +121,17 @@ def _read_files(folder: Path) -> Pooling:
             own = read_json(path)
             ids = own.get("false_token_id"), own["true_token_id"]
             answers = tuple(token for token in ids if token is not None)
-            pooling = replace(pooling, answers=answers, has_pair_template=True)
+            is_chance = _is_sigmoid(general.get("activation_fn") or "Sigmoid")
+            pooling = replace(pooling, answers=answers, has_template=True, normalizes=is_chance)
         elif kind != "Transformer":
             raise StartError(f"modules.json: the module {kind} is not implemented")
-    if "message" in encoder.get("modality_config", ()) and not pooling.answers:
-        raise StartError(
-            "sentence_bert_config.json: embedding through a chat template is not implemented"
-        )
     return pooling
+
+
+def _is_sigmoid(activation: str) -> bool:
+    if not activation.endswith(("Sigmoid", "Identity")):
+        raise StartError(f"config_sentence_transformers.json: {activation} is not implemented")
+    return activation.endswith("Sigmoid")
 
 
 def _mode_in(own: Mapping[str, Any]) -> str:
@@ -156,7 +160,9 @@ def _overruled(pooling: Pooling, given: Mapping[str, Any]) -> Pooling:
         elif key == "dimensions" and type(value) is int and value > 0:
             pooling = replace(pooling, dimensions=value)
         elif key == "classifier_from_token" and isinstance(value, list) and len(value) in (1, 2):
-            pooling = replace(pooling, answers=tuple(value))
+            pooling = replace(
+                pooling, answers=tuple(value), normalizes=given.get("use_activation") is not False
+            )
         else:
             raise StartError(
                 f"--pooler-config: {key} {value!r} is not implemented. It takes pooling_type, "

@@ -94,10 +94,9 @@ def test_embeddings_are_the_last_hidden_state(embeds, embedder):
 
 
 def test_an_embedding_model_scores_by_cosine(embeds):
-    own, reply = vectors(embeds, input=TEXTS), embeds.ok("/score", text_1=TEXTS[0], text_2=TEXTS)
-    assert [row["score"] for row in reply["data"]] == pytest.approx(
-        (own @ own[0]).tolist(), abs=1e-6
-    )
+    [query], own = vectors(embeds, input="Find: x"), vectors(embeds, input=TEXTS)
+    scores = [row["score"] for row in embeds.ok("/score", text_1="x", text_2=TEXTS)["data"]]
+    assert scores == pytest.approx((own @ query).tolist(), abs=1e-6)
 
 
 def test_a_long_input_is_refused_unless_it_may_be_truncated(embeds):
@@ -123,6 +122,7 @@ def test_a_long_input_is_refused_unless_it_may_be_truncated(embeds):
         ({"input": [300]}, "input"),
         ({"input": "a", "dimensions": 49}, "dimensions"),
         ({"input": "a", "prompt_name": "passage"}, "prompt_name"),
+        ({"input": [1], "prompt_name": "query"}, "prompt_name"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "truncate_prompt_tokens"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
     ],
@@ -224,3 +224,15 @@ def test_a_family_that_scales_its_logits_embeds_unscaled(tmp_path):
     [result] = eager(folder, pooler_config={"normalize": False}).embed("abc")
     [states] = hidden_states(folder, ["abc"])
     assert result.outputs.embedding == pytest.approx(states[-1].tolist(), abs=1e-4)
+
+
+def test_the_files_may_ask_for_a_template_or_for_logits(embedder, reranker, tmp_path):
+    folder = shutil.copytree(embedder, tmp_path / "embedder")
+    (folder / "sentence_bert_config.json").write_text('{"modality_config": {"message": {}}}')
+    [result] = eager(folder).embed("abc", prompt_name="query")
+    shown = AutoTokenizer.from_pretrained(folder).decode(result.prompt_token_ids)
+    assert shown == "<s>[system]Find: </s>[user]abc</s>"
+    folder = shutil.copytree(reranker, tmp_path / "reranker")
+    (folder / "config_sentence_transformers.json").write_text('{"activation_fn": "nn.Identity"}')
+    logit = torch.tensor(eager(folder).score("Q", "D")[0].outputs.score)
+    assert [float(logit.sigmoid())] == probabilities(folder, ["<query>Q<document>DAnswer:"])

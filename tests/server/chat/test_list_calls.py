@@ -136,3 +136,11 @@ def test_a_strict_template_gets_every_turn(tiny, calls, last, expected):
     messages += [{"role": "tool", "tool_call_id": "1", "content": "done"}, *last]
     template = ChatTemplate(Tokenizer(tiny), ChatConfig(chat_template=source))
     assert template.render(TurnRequest(messages=messages)).endswith(expected)
+
+
+def test_a_strict_template_takes_a_greeting(tiny):
+    template = ChatTemplate(Tokenizer(tiny), ChatConfig(chat_template=STRICT.replace("CALLS", "")))
+    messages = [{"role": "assistant", "content": "Hello"}, *user("Hi")]
+    assert template.render(TurnRequest(messages=messages)).endswith(
+        "<user><assistant>Hello<user>Hi"
+    )
