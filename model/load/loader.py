@@ -15,6 +15,7 @@ from corelm.model.load.plan import ModelPlan
 from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.formats.packed import PackedWeight, SketchedWeight
 from corelm.ops.formats.plain import PlainWeight, Weight
+from corelm.ops.formats.quantized import QuantizedWeight
 from corelm.ops.formats.table import as_embedding
 from corelm.ops.layer import KVSpec, Layer, StateSpec
 from corelm.ops.linear import Linear
@@ -137,6 +138,8 @@ class Loader:
         checkpoint, shapes = self.plan.checkpoint, self.shapes_of(layer, key)
         if self.plan.is_prequantized and stored.has_matrix(checkpoint, next(iter(shapes))):
             return stored.read_matrix(checkpoint, shapes)
+        if isinstance(layer, Linear) and stored.has_bytes(checkpoint, next(iter(shapes))):
+            return QuantizedWeight.from_bytes(layer.kernels, stored.read_bytes(checkpoint, shapes))
         parts = [checkpoint.read(name, *shape) for name, shape in shapes.items()]
         tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
         return self.plan.plain(tensor) if is_matrix else tensor

@@ -20,7 +20,7 @@ from corelm.ops.experts import Experts
 from corelm.ops.formats.codebook_rounding import round_to_nearest
 from corelm.ops.formats.kv_int8 import Int8KVCache
 from corelm.ops.formats.plain import PlainWeight, Weight
-from corelm.ops.formats.quantized import QuantizedWeight
+from corelm.ops.formats.quantized import round_to_integers
 from corelm.ops.formats.rounding import LEAST_SIZE, balance, output_sizes
 from corelm.ops.formats.scanned_head import FINE_RULE, ScannedHead, round_head
 from corelm.ops.gates import RMSNormGated, SigmoidAndMul
@@ -32,9 +32,9 @@ from corelm.ops.rotary import RotaryEmbedding
 from corelm.ops.vocabulary import VocabHead
 
 FORMATS: dict[int, Callable[..., Weight]] = {
-    8: QuantizedWeight,
+    8: round_to_integers,
     5: round_to_nearest,
-    4: QuantizedWeight,
+    4: round_to_integers,
 }
 
 

@@ -1,7 +1,7 @@
 """Reads the checkpoints that `corelm quantize` writes. docs/format.md specifies them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from corelm.ops.formats.codebook import CodebookWeight, Codes
 from corelm.ops.formats.codebook_rounding import stack_codes
 from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.formats.plain import Weight
+from corelm.ops.formats.quantized import Bytes
 from corelm.ops.formats.rounding import CHUNK, ROTATION
 from corelm.ops.formats.scanned_head import ScannedHead
 from corelm.ops.layer import KVSpec
@@ -68,16 +69,24 @@ def has_matrix(checkpoint: Checkpoint, name: str) -> bool:
     return f"{stem(name)}.nibbles" in checkpoint
 
 
+def has_bytes(checkpoint: Checkpoint, name: str) -> bool:
+    return f"{stem(name)}.bytes" in checkpoint
+
+
 def read_matrix(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> CodebookWeight:
     """The named matrices, stacked."""
     parts = [_read_codes(checkpoint, stem(name), *shape) for name, shape in shapes.items()]
-    for name, part in zip(shapes, parts, strict=True):
-        if not (part.levels.equal(parts[0].levels) and part.balance.equal(parts[0].balance)):
-            raise StartError(
-                f"{stem(name)} must have the levels and balance of the other projections of its "
-                "input: quantize the model again"
-            )
+    _require_equal("levels", shapes, [part.levels for part in parts])
+    _require_equal("balance", shapes, [part.balance for part in parts])
     return CodebookWeight(stack_codes(parts))
+
+
+def read_bytes(checkpoint: Checkpoint, shapes: Mapping[str, tuple[int, ...]]) -> Bytes:
+    """The named 8-bit matrices, stacked."""
+    parts = [_read_bytes(checkpoint, stem(name), *shape) for name, shape in shapes.items()]
+    rows, scales, balances = zip(*parts, strict=True)
+    _require_equal("balance", shapes, balances)
+    return Bytes(torch.cat(rows), torch.cat(scales), balances[0].clone())
 
 
 def read_tables(
@@ -110,6 +119,8 @@ def restore(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor
         names = (f"{experts}.{i}.{own}.weight" for i in range(shape[0]) for own in kinds)
         parts = [restore(checkpoint, own, (shape[1] // len(kinds), shape[2])) for own in names]
         return torch.cat(parts).view(shape)
+    if has_bytes(checkpoint, name):
+        return read_bytes(checkpoint, {name: shape}).restore()
     if not has_matrix(checkpoint, name):
         return checkpoint.read(name, *shape)
     is_table = f"{stem(name)}.fine" in checkpoint
@@ -144,6 +155,24 @@ def _read_codes(checkpoint: Checkpoint, name: str, outputs: int, inputs: int) ->
         levels,
         _read(checkpoint, f"{name}.balance", "F32", inputs).clone(),
     )
+
+
+def _read_bytes(checkpoint: Checkpoint, name: str, outputs: int, inputs: int) -> Bytes:
+    padded = math.ceil(inputs / ROTATION) * ROTATION
+    return Bytes(
+        _read(checkpoint, f"{name}.bytes", "U8", outputs, padded),
+        _read(checkpoint, f"{name}.scales", "F32", outputs, math.ceil(padded / CHUNK)),
+        _read(checkpoint, f"{name}.balance", "F32", inputs),
+    )
+
+
+def _require_equal(key: str, names: Iterable[str], tensors: Sequence[Tensor]) -> None:
+    for name, tensor in zip(names, tensors, strict=True):
+        if not tensor.equal(tensors[0]):
+            raise StartError(
+                f"{stem(name)} must have the {key} of the other projections of its input: "
+                "quantize the model again"
+            )
 
 
 def _read(checkpoint: Checkpoint, name: str, dtype: str, *shape: int) -> Tensor:

@@ -27,16 +27,18 @@ from corelm.model.quantize.writer import CheckpointWriter
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops
 from corelm.ops.experts import Experts
-from corelm.ops.formats.codebook import CodebookWeight
+from corelm.ops.formats.codebook import CodebookWeight, Codes
 from corelm.ops.formats.plain import PlainWeight, Weight
+from corelm.ops.formats.quantized import Bytes, round_to_integers
 from corelm.ops.formats.scanned_head import round_head
 from corelm.ops.layer import Layer
 from corelm.ops.linear import Linear
 from corelm.ops.runtime.memory import release_freed_memory
 
 Texts = Sequence[Sequence[int]]
-# These get five bits in int4 too. Their rounding costs the most for each weight.
-SENSITIVE = (".down_proj",)
+# Rounding costs the most for each weight in these projections, and in the last layers.
+FIVE_BITS_IN_INT4, EIGHT_BITS_IN_INT5 = ".down_proj", ".o_proj"
+LAST_LAYERS = 1 / 16  # this share of the layers has eight bits in int5, apart from their experts
 CALIBRATION_BITS = 8  # the calibration text runs on int8 weights, which is faster and near enough
 
 
@@ -70,6 +72,7 @@ class Converter:
     def __init__(self, plan: ModelPlan, bits: int, writer: CheckpointWriter) -> None:
         self.plan, self.bits, self.writer = plan, bits, writer
         self.model, self.loader = plan.declare(), Loader(plan)
+        self.layer_count = len(self.model.layers)
 
     def run(self, calibration: Texts, held_out: Texts) -> float:
         model, cache = self.model, self.plan.cache
@@ -80,7 +83,7 @@ class Converter:
         self.calibration = TextStream(model, calibration, cache)
         self.exact, self.rounded = (TextStream(model, held_out, cache) for _ in range(2))
         del model.embed_tokens.weight, model.lm_head.weight
-        for _ in tqdm(range(len(model.layers)), "Quantizing", unit="layer", mininterval=2):
+        for _ in tqdm(range(self.layer_count), "Quantizing", unit="layer", mininterval=2):
             self._convert_layer(model.layers.pop(0))
         self.writer.make_room()
         release_freed_memory()
@@ -130,12 +133,26 @@ class Converter:
         """`shapes` names the checkpoint's matrices that `weight` stacks."""
         if not (inputs.moment.diagonal().isfinite().all() and weight.sum().isfinite()):
             raise StartError(f"{op.path} meets NaN or infinity: the weights may be damaged")
-        bits = max(self.bits, 5) if stem(min(shapes)).endswith(SENSITIVE) else self.bits
-        codes, first = round_with_feedback(op.kernels, weight, bits, inputs), 0
+        bits, first = self._bits_for(op, stem(min(shapes))), 0
+        rounded: Weight
+        codes: Codes | Bytes
+        if bits == 8:
+            rounded = round_to_integers(op.kernels, weight, bits, inputs.usual_sizes)
+            codes = rounded.to_bytes()
+        else:
+            codes = round_with_feedback(op.kernels, weight, bits, inputs)
+            rounded = CodebookWeight(codes)
         for name, (outputs, _) in shapes.items():
             self.writer.add_matrix(name, codes.select(slice(first, first + outputs)))
             first += outputs
-        return CodebookWeight(codes)
+        return rounded
+
+    def _bits_for(self, op: CustomOp, name: str) -> int:
+        if self.bits == 4:
+            return 5 if name.endswith(FIVE_BITS_IN_INT4) else 4
+        layers_left = len(self.model.layers)
+        is_last = layers_left < LAST_LAYERS * self.layer_count and isinstance(op, Linear)
+        return 8 if is_last or name.endswith(EIGHT_BITS_IN_INT5) else 5
 
     def _copy_unquantized_tensors(self) -> None:
         in_layers = {part for layer in self.model.layers for part in layer.walk()}

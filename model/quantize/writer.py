@@ -18,6 +18,7 @@ from corelm.model.load.checksums import checksum, checksum_of_all
 from corelm.model.load.hub import SMALL_FILES, VOCABULARY_FILES, read_json
 from corelm.model.load.stored import METHOD, VERSION, stem
 from corelm.ops.formats.codebook import CodebookWeight, Codes
+from corelm.ops.formats.quantized import Bytes
 from corelm.ops.formats.scanned_head import ScannedHead
 
 UNFINISHED = ".unfinished"  # the subfolder that holds the files until all are written
@@ -41,7 +42,7 @@ class CheckpointWriter:
         if sum(tensor.nbytes for tensor in self._pending.values()) >= most_held:
             self._write_shard()
 
-    def add_matrix(self, name: str, codes: Codes) -> None:
+    def add_matrix(self, name: str, codes: Codes | Bytes) -> None:
         for key, tensor in codes._asdict().items():
             if tensor.numel():
                 self.add(f"{stem(name)}.{key}", tensor)

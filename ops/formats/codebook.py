@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from corelm.ops.formats.plain import SLICE, Weight
-from corelm.ops.formats.rounding import CHUNK, HADAMARD, ROTATION, input_parts, rotate
+from corelm.ops.formats.rounding import CHUNK, ROTATION, input_parts, restore_rows, rotate
 from corelm.ops.runtime.memory import reserve_weight
 
 PANEL = 32
@@ -37,11 +37,7 @@ class Codes(NamedTuple):
         return self.levels.float().index_select(0, codes.flatten().int()).view(codes.shape)
 
     def restore(self, levels: Tensor) -> Tensor:
-        """The rows of the weight that these levels stand for."""
-        # Sums of small numbers with few bits are exact, so their order cannot matter.
-        blocks = levels.unflatten(1, (-1, ROTATION)) @ HADAMARD
-        scales = self.scales.repeat_interleave(CHUNK // ROTATION, 1)[:, : blocks.shape[1], None]
-        return (blocks * scales).flatten(1)[:, : len(self.balance)] * self.balance
+        return restore_rows(levels, self.scales, self.balance)
 
 
 class CodebookWeight(Weight):

@@ -27,6 +27,20 @@ def rotate(x: Tensor) -> Tensor:
 HADAMARD = rotate(torch.eye(ROTATION))
 
 
+def times_scales(x: Tensor, scales: Tensor) -> Tensor:
+    """x is [..., padded], with a scale for each chunk."""
+    blocks = x.unflatten(-1, (-1, ROTATION))
+    scales = scales.repeat_interleave(CHUNK // ROTATION, -1)[..., : blocks.shape[-2], None]
+    return (blocks * scales).flatten(-2)
+
+
+def restore_rows(levels: Tensor, scales: Tensor, balance: Tensor) -> Tensor:
+    """The rows of the weight that these rotated levels stand for."""
+    # Sums of small numbers with few bits are exact, so their order cannot matter.
+    unrotated = (levels.unflatten(1, (-1, ROTATION)) @ HADAMARD).flatten(1)
+    return times_scales(unrotated, scales)[:, : len(balance)] * balance
+
+
 def input_parts(outputs: int, inputs: int) -> list[slice]:
     """The runs of chunks that kernels sum separately: InputParts in csrc/matmul/row_blocks.h."""
     chunks = math.ceil(inputs / CHUNK)

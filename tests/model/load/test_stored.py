@@ -1,6 +1,7 @@
-"""Version 1 of the quantized checkpoint. Every release must open `version1/` with the same weights.
+"""Version 1 of the quantized checkpoint. Every release must open its folders with the same weights.
 
-Never write that folder again: add another for a new version.
+`version1/` has 4-bit and 5-bit matrices, and `version1_int5/` has 8-bit ones and a tied head.
+Never write them again: add others for a new version.
 """
 
 import json
@@ -18,6 +19,7 @@ from tests.checkpoints import eager, edit_json, random_tokens
 from tests.oracle import our_logprobs, transformers_logprobs
 
 VERSION_1 = Path(__file__).with_name("version1")
+RELEASED = {"version1": 0x5FCA1CA2, "version1_int5": 0x271937A3}  # the CRC-32 of the weights
 
 
 def by_the_specification(tensors, name):
@@ -26,41 +28,49 @@ def by_the_specification(tensors, name):
     own = {
         key: (t.double() if t.is_floating_point() else t.long()).numpy() for key, t in own.items()
     }
-    i = np.arange(2 * own["nibbles"].shape[1])
+    i = np.arange(-(-len(own["balance"]) // 64) * 64)
 
     def nibbles(plane):
         return plane[:, 4 * (i // 8) + i % 4] >> 4 * (i // 4 % 2) & 15
 
-    codes = nibbles(own["nibbles"])
-    if "fifth_bits" in own:
-        codes += 16 * (own["fifth_bits"][:, 4 * (i // 32) + i % 4] >> i // 4 % 8 & 1)
-    levels = own["levels"][codes] + ((nibbles(own["fine"]) - 7.5) / 4 if "fine" in own else 0)
+    if "bytes" in own:
+        levels = own["bytes"] - 128
+    else:
+        codes = nibbles(own["nibbles"])
+        if "fifth_bits" in own:
+            codes += 16 * (own["fifth_bits"][:, 4 * (i // 32) + i % 4] >> i // 4 % 8 & 1)
+        levels = own["levels"][codes] + ((nibbles(own["fine"]) - 7.5) / 4 if "fine" in own else 0)
     rotated = own["scales"][:, i // 256] * levels
     hadamard = np.array([[(-1) ** (a & b).bit_count() for b in range(64)] for a in range(64)])
-    weight = (rotated.reshape(len(codes), -1, 64) @ hadamard).reshape(len(codes), -1)
+    weight = (rotated.reshape(len(levels), -1, 64) @ hadamard).reshape(len(levels), -1)
     weight = weight[:, : len(own["balance"])] * own["balance"] + own.get("centre", 0)
     return torch.from_numpy(weight).float()
 
 
+@pytest.fixture(scope="module", params=RELEASED)
+def folder(request):
+    return VERSION_1.with_name(request.param)
+
+
 @pytest.fixture(scope="module")
-def weights():
-    tensors = load_file(VERSION_1 / "model.safetensors")
-    stems = [name.removesuffix(".nibbles") for name in tensors if name.endswith(".nibbles")]
+def weights(folder):
+    tensors = load_file(folder / "model.safetensors")
+    stems = [name.removesuffix(".scales") for name in tensors if name.endswith(".scales")]
     kept = {name: t for name, t in tensors.items() if name.endswith((".weight", ".bias"))}
     return kept | {f"{stem}.weight": by_the_specification(tensors, stem) for stem in stems}
 
 
-def test_the_folder_is_the_one_that_was_released():
-    assert zlib.crc32((VERSION_1 / "model.safetensors").read_bytes()) == 0x5FCA1CA2
+def test_the_folder_is_the_one_that_was_released(folder):
+    assert zlib.crc32((folder / "model.safetensors").read_bytes()) == RELEASED[folder.name]
 
 
-def test_the_weights_are_those_of_the_specification(weights):
-    model = eager(VERSION_1, compilation_config={"custom_ops": ["-linear"]})._engine.runner.model
+def test_the_weights_are_those_of_the_specification(folder, weights):
+    model = eager(folder, compilation_config={"custom_ops": ["-linear"]})._engine.runner.model
     [layer] = model.layers
     attention, mlp = "model.layers.0.self_attn", "model.layers.0.mlp"
     for op, names in (
         (model.embed_tokens, ["model.embed_tokens"]),
-        (model.lm_head, ["lm_head"]),
+        (model.lm_head, ["lm_head" if "lm_head.weight" in weights else "model.embed_tokens"]),
         (layer.self_attn.qkv_proj, [f"{attention}.{part}_proj" for part in "qkv"]),
         (layer.self_attn.o_proj, [f"{attention}.o_proj"]),
         (layer.mlp.gate_up_proj, [f"{mlp}.gate_proj", f"{mlp}.up_proj"]),
@@ -70,8 +80,8 @@ def test_the_weights_are_those_of_the_specification(weights):
         torch.testing.assert_close(op.weight.rows(torch.arange(len(expected)).int()), expected)
 
 
-def test_it_runs_as_transformers_does_on_those_weights(weights, tmp_path, isa):
-    restored = shutil.copytree(VERSION_1, tmp_path / "restored")
+def test_it_runs_as_transformers_does_on_those_weights(folder, weights, tmp_path, isa):
+    restored = shutil.copytree(folder, tmp_path / "restored")
     save_file(weights, restored / "model.safetensors", {"format": "pt"})
     edit_json(restored / "config.json", ["quantization_config"])
     windows = [random_tokens(100)]
@@ -80,17 +90,17 @@ def test_it_runs_as_transformers_does_on_those_weights(weights, tmp_path, isa):
         (transformers_logprobs(restored, windows, torch.bfloat16) - reference).abs().mean()
     )
     errors = (
-        our_logprobs(eager(VERSION_1, isa=isa, kv_cache_dtype="int8"), windows) - reference
+        our_logprobs(eager(folder, isa=isa, kv_cache_dtype="int8"), windows) - reference
     ).abs()
     # Only inputs and the cache are rounded, to int8, which is four times as coarse as bfloat16.
     assert errors.mean() < 4 * of_bfloat16
 
 
-def test_compiled_mode_reads_it_too():
+def test_compiled_mode_reads_it_too(folder):
     params = SamplingParams(temperature=0, max_tokens=4)
-    assert eager(VERSION_1, enforce_eager=False).generate("Hi", params) == eager(
-        VERSION_1
-    ).generate("Hi", params)
+    assert eager(folder, enforce_eager=False).generate("Hi", params) == eager(folder).generate(
+        "Hi", params
+    )
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from corelm import SamplingParams, StartError
 from corelm.model.quantize import convert, writer
@@ -60,6 +61,16 @@ def test_each_family_is_written_served_and_checked(tmp_path, capsys, caplog, mod
     assert float(re.search(r"from transformers\) +(\S+)", report)[1]) < printed[1] / 5
     # Random recurrent layers magnify the rounding of inputs past the limit of the check.
     assert not ended.value.code or model_type == "qwen3_5_text"
+
+
+def test_int5_has_eight_bits_where_rounding_costs_most(tiny, tmp_path):
+    folder = run(tiny, tmp_path, "-q", "int5")
+    names = [name.split(".") for name in load_file(folder / "model.safetensors")]
+    wide = {(name[2], name[4]) for name in names if name[-1] == "bytes"}
+    last = {("1", f"{kind}_proj") for kind in ("q", "k", "v", "o", "gate", "up", "down")}
+    assert wide == {("0", "o_proj"), *last}
+    with pytest.raises(SystemExit, check=lambda ended: not ended.code):
+        check.main([str(folder), "--enforce-eager"])
 
 
 @pytest.mark.parametrize("bits", [4, 5])
