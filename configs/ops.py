@@ -27,7 +27,7 @@ class OpConfig:
     @property
     def multiplies_in_bfloat16(self) -> bool:
         """Whether what meets a bfloat16 weight or cache is rounded to bfloat16 first."""
-        return self.isa == "avx512_bf16"
+        return self.isa.startswith(("avx512_bf16", "amx"))
 
     def enables(self, name: str, always: bool = False) -> bool:
         """`always` marks an op that only its own "-name" turns off."""

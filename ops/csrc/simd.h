@@ -77,7 +77,10 @@ inline Floats rounded(Floats values) { return (values + 0x1.8p23f) - 0x1.8p23f; 
 template <class Integer>
 inline void store_whole(Integer* target, Floats values) {
   typedef Integer Narrow __attribute__((vector_size(sizeof(Integer) * kLanes)));
-  store(target, __builtin_convertvector(Ints(values + 0x1.8p23f), Narrow));
+  // GCC converts lane by lane unless each conversion at most halves the width.
+  using Half = int16_t __attribute__((vector_size(2 * kLanes)));
+  const Half halved = __builtin_convertvector(Ints(values + 0x1.8p23f), Half);
+  store(target, __builtin_convertvector(halved, Narrow));
 }
 
 inline Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }

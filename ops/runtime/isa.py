@@ -17,12 +17,12 @@ LEVELS = {
     "avx512": AVX512,
     "avx512_vnni": (*AVX512, "avx512_vnni"),
     "avx512_bf16": (*AVX512, "avx512_vnni", "avx512_bf16"),
-    "amx": (*AVX512, "avx512_vnni", "amx_tile", "amx_int8"),
+    "amx": (*AVX512, "avx512_vnni", "amx_tile", "amx_int8", "amx_bf16"),
     "neon": ("neon",),
     "neon_dotprod": ("neon", "dot"),
     "neon_i8mm": ("neon", "dot", "i8mm"),
 }
-# These have run only under emulation. If one fails the check at start, the level below serves.
+# These have run on one CPU or none. If one fails the check at start, the level below serves.
 FALLBACKS = {
     "amx": "avx512_vnni",
     "neon_i8mm": "neon_dotprod",

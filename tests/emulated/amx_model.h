@@ -1,6 +1,7 @@
 // The AMX level, with a scalar model of each tile instruction that it uses, from the pseudocode of
 // Intel's manual. The vector instructions around them are the portable level's.
 #pragma once
+#include <bit>
 #include <cassert>
 #include <cstring>
 
@@ -26,11 +27,14 @@ inline ModelTile& configured_tile(int number) {
   return model_tiles[number];
 }
 
-inline void _tile_release() { std::memset(model_tiles, 0, sizeof model_tiles); }
+inline thread_local uint8_t model_config[64];
+
+inline void _tile_storeconfig(void* config) { std::memcpy(config, model_config, 64); }
 
 // Byte 0 is the palette, 1 the row to start from, 16 on the bytes in a row, and 48 on the rows.
 inline void _tile_loadconfig(const void* config) {
   const auto* bytes = static_cast<const uint8_t*>(config);
+  std::memcpy(model_config, config, 64);
   assert(bytes[0] == 1 && bytes[1] == 0);
   for (int i = 0; i < 64; i++)
     assert(bytes[i] == 0 || i == 0 || (i >= 16 && i < 32) || (i >= 48 && i < 56));
@@ -54,19 +58,49 @@ inline void _tile_stored(int number, void* start, int64_t stride) {
     std::memcpy(static_cast<char*>(start) + row * stride, tile.data[row], tile.row_bytes);
 }
 
-// Signed bytes of `first` times unsigned bytes of `second`.
-inline void _tile_dpbsud(int sums, int first, int second) {
+inline void _tile_stream_loadd(int number, const void* start, int64_t stride) {
+  _tile_loadd(number, start, stride);
+}
+
+// Calls add(sums of a row, that row of `first`, `second`) for each row.
+template <class Sum>
+void for_each_row(int sums, int first, int second, const auto& add) {
   ModelTile &c = configured_tile(sums), &a = configured_tile(first), &b = configured_tile(second);
   assert(sums != first && sums != second && first != second);
   assert(c.rows == a.rows && c.row_bytes == b.row_bytes && a.row_bytes == 4 * b.rows);
   for (int m = 0; m < c.rows; m++) {
-    int32_t row[16];
+    Sum row[16];
     std::memcpy(row, c.data[m], sizeof row);
-    for (int k = 0; k < b.rows; k++)
-      for (int n = 0; n < c.row_bytes; n++)
-        row[n / 4] += int8_t(a.data[m][4 * k + n % 4]) * b.data[k][n];
+    add(row, a.data[m], b);
     std::memcpy(c.data[m], row, sizeof row);
   }
+}
+
+template <class First, class Second>
+void add_byte_products(int sums, int first, int second) {
+  for_each_row<int32_t>(sums, first, second,
+                        [](int32_t* row, const uint8_t* a, const ModelTile& b) {
+                          for (int k = 0; k < b.rows; k++)
+                            for (int n = 0; n < b.row_bytes; n++)
+                              row[n / 4] += First(a[4 * k + n % 4]) * Second(b.data[k][n]);
+                        });
+}
+constexpr auto _tile_dpbsud = add_byte_products<int8_t, uint8_t>;
+constexpr auto _tile_dpbusd = add_byte_products<uint8_t, int8_t>;
+constexpr auto _tile_dpbssd = add_byte_products<int8_t, int8_t>;
+
+// Even and odd inputs are added up apart. The CPU also takes denormal numbers as zero.
+inline void _tile_dpbf16ps(int sums, int first, int second) {
+  const auto value = [](const uint8_t* bytes, int index) {
+    return std::bit_cast<float>(uint32_t(bytes[2 * index] | bytes[2 * index + 1] << 8) << 16);
+  };
+  for_each_row<float>(sums, first, second, [&](float* row, const uint8_t* a, const ModelTile& b) {
+    float halves[32] = {};
+    for (int k = 0; k < b.rows; k++)
+      for (int n = 0; n < b.row_bytes / 2; n++)
+        halves[n] += value(a, 2 * k + n % 2) * value(b.data[k], n);
+    for (int n = 0; n < b.row_bytes / 4; n++) row[n] += halves[2 * n] + halves[2 * n + 1];
+  });
 }
 
 #include "isa/amx_tiles.h"

@@ -185,18 +185,25 @@ void multiply_as_matrices(const ChunkProduct& chunk, int rows, const Decoder<Bit
                           Streams<Bits> streams) {
   DecodedChunk decoded;
   for (int block = 0; block < chunk.blocks; block++, streams.next += kBlockBytes) {
-    streams.template prefetch<kBlockBytes>(kChunkBlocks * kBlockBytes);
+    streams.template prefetch<kBlockBytes>();
     UNROLLED_FOR (int line = 0; line < kBlockLines; line++)
       UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
         decoded[block * kBlockLines + line][v] = decode(streams, line, v);
   }
-  const auto finish = [&](int row, int column, Ints dots) {
-    const InputTerms& terms = chunk.terms[row];
-    dots += BlockSum::first_total(terms);
-    const Floats part = to_floats(dots) * (load_scales(chunk.scales + column) * terms.step);
-    chunk.sums.save(row, column, chunk.sums.first(row, column) + part);
+  Floats scales[kPanelVectors];
+  UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
+    scales[v] = load_scales(chunk.scales + v * kLanes);
+  const auto finish = [scales, terms = chunk.terms, sums = chunk.sums](int row,
+                                                                       const int32_t* dots) {
+    const Ints start = BlockSum::first_total(terms[row]);
+    const float step = terms[row].step;
+    UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) {
+      const Floats part = to_floats(load<Ints>(dots + v * kLanes) + start) * (scales[v] * step);
+      sums.save(row, v * kLanes, sums.first(row, v * kLanes) + part);
+    }
   };
-  multiply_on_matrix_unit(chunk.x, rows, decoded, chunk.blocks * kBlockLines, finish);
+  multiply_on_matrix_unit(chunk.x, rows, decoded, chunk.blocks * kBlockLines, streams,
+                          kChunkBlocks * kBlockBytes, finish);
 }
 #endif
 

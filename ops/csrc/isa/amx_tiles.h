@@ -1,56 +1,122 @@
-// The MatrixUnit of AMX. A tile is 16 rows of 64 bytes. Tiles 0 to 3 hold sums, 4 and 5 hold rows
-// of x, and 6 and 7 hold the left and the right half of 16 lines.
+// AMX's tiles, each of up to 16 rows of 64 bytes. Tiles 0 to 3 hold sums, 4 and 5 hold rows of x,
+// and 6 and 7 hold the left and the right half of 16 lines.
 #pragma once
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <cstring>
 
+#define CORELM_TILES
 #define CORELM_MATRIX_UNIT
 
-class MatrixUnit {
+struct alignas(64) TileConfig {
+  uint8_t palette = 1, start_row = 0, reserved[14] = {};
+  uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
+  uint8_t rows[16] = {};
+};
+
+// One for each number of rows. Tiles of just that height read and write nothing past them.
+constexpr auto kTileConfigs = [] {
+  std::array<TileConfig, 32> configs;
+  for (int rows = 1; rows <= 32; rows++) {
+    const int upper = std::min(rows, 16), lower = std::max(rows - 16, 1);
+    const int heights[] = {upper, upper, lower, lower, upper, lower, 16, 16};
+    std::copy_n(heights, 8, configs[rows - 1].rows);
+  }
+  return configs;
+}();
+
+// The sums of up to 32 rows and 32 columns. A thread has one set at a time. Strides are in bytes.
+class TileSums {
  public:
-  static constexpr int kLeastRows = 8, kMostRows = 32;
+  static constexpr int kMostRows = 32, kLines = 16, kLineBytes = 128;
 
-  // Other libraries may configure this thread's tiles too, so each use starts afresh.
-  MatrixUnit() { _tile_loadconfig(&kConfig); }
-  ~MatrixUnit() { _tile_release(); }
+  void set_rows(int rows) {
+    if (rows != rows_) configure(rows_ = rows);
+  }
 
-  // dots = x, whose rows are `stride` apart, times `count` lines of four bytes for each of 32
-  // columns. It computes whole tiles, so rows past `rows` get any values.
-  void multiply(int32_t (*dots)[32], const int8_t* x, int64_t stride, int rows, const void* lines,
-                int count) const {
-    const auto* weights = static_cast<const uint8_t*>(lines);
-    asm volatile(""
-                 :
-                 : "r"(x), "r"(lines)
-                 : "memory");  // GCC's tile loads do not say what they read
+  void clear() const {
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
-    for (; count > 0; count -= 16, x += 64, weights += 16 * kLineBytes) {
-      _tile_loadd(6, weights, kLineBytes);
-      _tile_loadd(7, weights + 64, kLineBytes);
-      _tile_loadd(4, x, stride);
-      _tile_dpbsud(0, 4, 6);
-      _tile_dpbsud(1, 4, 7);
-      if (rows <= 16) continue;
-      _tile_loadd(5, x + 16 * stride, stride);
-      _tile_dpbsud(2, 5, 6);
-      _tile_dpbsud(3, 5, 7);
+  }
+
+  void load(const void* source, int64_t stride) const {
+    const auto* bytes = static_cast<const uint8_t*>(source);
+    expose(source);
+    _tile_loadd(0, bytes, stride);
+    _tile_loadd(1, bytes + 64, stride);
+    if (rows_ <= 16) return;
+    _tile_loadd(2, bytes + 16 * stride, stride);
+    _tile_loadd(3, bytes + 16 * stride + 64, stride);
+  }
+
+  void store(void* target, int64_t stride) const {
+    auto* bytes = static_cast<uint8_t*>(target);
+    _tile_stored(0, bytes, stride);
+    _tile_stored(1, bytes + 64, stride);
+    if (rows_ <= 16) return;
+    _tile_stored(2, bytes + 16 * stride, stride);
+    _tile_stored(3, bytes + 16 * stride + 64, stride);
+  }
+
+// Adds 64 bytes of each row of x, times kLines lines. A tile's number must be a literal.
+#define DEFINE_PRODUCT(name, upper, lower)                                       \
+  void name(const void* x, int64_t stride, const void* lines) const {            \
+    expose(x), expose(lines);                                                    \
+    _tile_loadd(6, lines, kLineBytes);                                           \
+    _tile_stream_loadd(4, x, stride);                                            \
+    upper(0, 4, 6);                                                              \
+    _tile_loadd(7, static_cast<const uint8_t*>(lines) + 64, kLineBytes);         \
+    upper(1, 4, 7);                                                              \
+    if (rows_ <= 16) return;                                                     \
+    _tile_stream_loadd(5, static_cast<const uint8_t*>(x) + 16 * stride, stride); \
+    lower(2, 5, 6);                                                              \
+    lower(3, 5, 7);                                                              \
+  }
+  DEFINE_PRODUCT(add_bf16, _tile_dpbf16ps, _tile_dpbf16ps)
+  DEFINE_PRODUCT(add_bytes, _tile_dpbsud, _tile_dpbsud)  // signed x, and unsigned lines
+  // Signed lines. x has the low bytes of 16 rows of int16, and then their high bytes.
+  DEFINE_PRODUCT(add_split_int16, _tile_dpbusd, _tile_dpbssd)
+#undef DEFINE_PRODUCT
+
+ private:
+  // GCC's tile instructions do not say which memory they use.
+  static void expose(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
+
+  // Other libraries may configure this thread's tiles too. Asking is far quicker than setting.
+  static void configure(int rows) {
+    TileConfig current;
+    _tile_storeconfig(&current);
+    expose(&current);
+    if (std::memcmp(&current, &kTileConfigs[rows - 1], sizeof current))
+      _tile_loadconfig(&kTileConfigs[rows - 1]);
+  }
+
+  int rows_ = 0;
+};
+
+class MatrixUnit {
+ public:
+  static constexpr int kLeastRows = 8, kMostRows = TileSums::kMostRows;
+
+  // dots = x, whose rows are `stride` apart, times `count` lines of four bytes for each of 32
+  // columns. Rows past `rows` may get any values. It may call `meanwhile` a few times, to give the
+  // vector unit work.
+  __attribute__((always_inline)) void multiply(int32_t (*dots)[32], const int8_t* x, int64_t stride,
+                                               int rows, const void* lines, int count,
+                                               const auto& meanwhile) {
+    sums_.set_rows(rows);
+    sums_.clear();
+    for (int line = 0; line < count; line += TileSums::kLines) {
+      sums_.add_bytes(x + 4 * line, stride,
+                      static_cast<const uint8_t*>(lines) + line * TileSums::kLineBytes);
+      meanwhile();
     }
-    _tile_stored(0, dots[0], sizeof *dots);
-    _tile_stored(1, dots[0] + 16, sizeof *dots);
-    if (rows <= 16) return;
-    _tile_stored(2, dots[16], sizeof *dots);
-    _tile_stored(3, dots[16] + 16, sizeof *dots);
+    sums_.store(dots, sizeof *dots);
   }
 
  private:
-  static constexpr int kLineBytes = 128;
-  struct Config {
-    uint8_t palette, start_row, reserved[14];
-    uint16_t row_bytes[16];
-    uint8_t rows[16];
-  };
-  alignas(64) static constexpr Config kConfig{
-      1, 0, {}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+  TileSums sums_;
 };

@@ -10,7 +10,7 @@ class MatrixUnit {
   static constexpr int kLeastRows = 4, kMostRows = 8;
 
   void multiply(int32_t (*dots)[32], const int8_t* x, int64_t stride, int rows, const void* lines,
-                int count) const {
+                int count, const auto&) const {
     for (int column = 0; column < 32; column += 8) {
       const int32_t* strip = static_cast<const int32_t*>(lines) + column;
       if (rows <= 4)

@@ -14,7 +14,7 @@ class PackedMatrix : public Matrix {
       : Matrix(weight.outputs, weight.inputs, kChunk * sizeof(Input)), weight_(weight) {}
 
   void set_row(InputBlock x, int row, const float* source) const override {
-    arrange_row(x.inputs<Input>(), x.rows, row, source, inputs, round_up(inputs, 8));
+    arrange_row(x.inputs<Input>(), x.rows, row, source, inputs, round_up(inputs, 32));
   }
 
   void multiply(Grid result, Grid work, InputBlock x, int64_t panel,

@@ -29,7 +29,12 @@ struct Int16Math {
   }
 };
 
-#ifdef CORELM_BF16_DOT
+#if defined(CORELM_TILES)
+struct Bf16Math {  // tiles.h has its arithmetic
+  using Input = Bf16;
+  static Floats operand(Words bf16_pairs, int) { return Floats(bf16_pairs); }
+};
+#elif defined(CORELM_BF16_DOT)
 struct Bf16Math {
   using Input = Bf16;
   using Sum = Floats;

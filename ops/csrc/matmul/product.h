@@ -4,6 +4,7 @@
 // Its bits cannot depend on the number of rows, the tiling or the threads.
 #pragma once
 #include "matmul/lines.h"
+#include "matmul/tiles.h"
 
 constexpr int kChunk = 256;  // inputs taken at a time, to stay in the L1 cache
 constexpr int kChunkLines = kChunk / 2;
@@ -169,6 +170,11 @@ ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Lines:
   using Ready = ReadyOperands<typename Lines::Math>;
   using FewTiles =
       std::conditional_t<std::is_same_v<typename Lines::Each, Line<Bf16>>, Bf16Pairs, Ready>;
+#ifdef CORELM_TILES
+  if constexpr (std::is_same_v<typename Lines::Math, Int16Math>)
+    if (rows >= kLeastInt16TileRows && count > TileSums::kLines)
+      return multiply_on_tiles<kChunk>(sums, x, rows, lines, count);
+#endif
   if (rows <= kDirectRows)
     with_rows<kDirectRows>(
         rows, [&]<int Rows>() ALWAYS_INLINE { multiply_direct<Rows>(sums, x, lines, count); });
@@ -177,6 +183,15 @@ ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Lines:
   else
     multiply_staged<Ready, 0>(sums, x, rows, lines, count);
 }
+
+#ifdef CORELM_TILES
+template <class Lines>
+  requires std::is_same_v<typename Lines::Math, Bf16Math>
+ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Lines::Math::Input* x,
+                                         int rows, Lines& lines, int count) {
+  multiply_on_tiles<kChunk>(sums, x, rows, lines, count);
+}
+#endif
 
 // result[rows][kPanel] = x, which is [chunk][rows][kChunk], times the next `count` lines.
 // `work` holds the partial sums between chunks.

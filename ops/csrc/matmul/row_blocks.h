@@ -7,6 +7,11 @@
 #include "threads.h"
 
 constexpr int kMostBlockRows = 192;
+#ifdef CORELM_TILES
+constexpr int kBlockRowStep = TileSums::kMostRows;
+#else
+constexpr int kBlockRowStep = kTileRows;
+#endif
 
 // Splits `rows` into even blocks, each laid out as `multiply` wants.
 template <class Input>
@@ -16,7 +21,7 @@ class RowBlocks {
       : rows_(rows),
         width_(width),
         row_size_(round_up(width, kChunk)),
-        height_(round_up(ceil_div(rows, ceil_div(rows, most_rows(row_size_))), kTileRows)),
+        height_(round_up(ceil_div(rows, ceil_div(rows, most_rows(row_size_))), kBlockRowStep)),
         data_(reinterpret_cast<Input*>(scratch.floats(rows * row_size_))) {}
 
   int64_t count() const { return ceil_div(rows_, height_); }
@@ -37,7 +42,7 @@ class RowBlocks {
   static int64_t most_rows(int64_t row_size) {
     static const int64_t cache_bytes = std::max(sysconf(_SC_LEVEL2_CACHE_SIZE), 512L << 10);
     const int64_t fitting = cache_bytes * 5 / 8 / (row_size * sizeof(Input));
-    return std::clamp<int64_t>(fitting / kTileRows * kTileRows, 48, kMostBlockRows);
+    return std::clamp<int64_t>(fitting / kBlockRowStep * kBlockRowStep, 48, kMostBlockRows);
   }
 
   int64_t rows_, width_, row_size_, height_;

@@ -34,9 +34,19 @@ ALWAYS_INLINE inline void multiply_bytes(const ScaledSums& sums, const int8_t* x
     lines.each(count, [&](const ByteLine& line) ALWAYS_INLINE {
       UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) *next++ = Bytes(line.operand(0, v));
     });
-    return multiply_on_matrix_unit(x, rows, decoded, count, [&](int row, int column, Ints dots) {
-      sums.save(row, column, Floats(dots + sums.terms[row].offset));
-    });
+    Floats scales[kPanelVectors];
+    std::memcpy(scales, sums.scales, sizeof scales);
+    const auto finish = [scales, terms = sums.terms, sums = sums.sums](int row,
+                                                                       const int32_t* dots) {
+      const ChunkTerms own = terms[row];
+      UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) {
+        const Floats whole = to_floats(load<Ints>(dots + v * kLanes) + own.offset);
+        sums.save(row, v * kLanes,
+                  multiply_add(whole, scales[v] * own.step, sums.first(row, v * kLanes)));
+      }
+    };
+    return multiply_on_matrix_unit(x, rows, decoded, count, lines.upcoming(),
+                                   count * lines.kStreamBytes, finish);
   }
 #endif
   multiply_chunk(sums, x, rows, lines, count);

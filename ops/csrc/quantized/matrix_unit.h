@@ -6,18 +6,30 @@
 #ifdef CORELM_MATRIX_UNIT
 using DecodedChunk = Bytes[kChunk / 4][kPanelVectors];  // lines, as dot_quads takes them
 
-// Calls finish(row, column, dots) for each vector of the product of x, [rows][kChunk], and `count`
-// lines, a multiple of 16. It may read up to 15 rows past x's end, which callers allow for.
-inline void multiply_on_matrix_unit(const int8_t* x, int rows, const DecodedChunk& lines, int count,
-                                    const auto& finish) {
-  const MatrixUnit unit;
-  for (int top = 0; top < rows; top += MatrixUnit::kMostRows) {
-    const int height = std::min(MatrixUnit::kMostRows, rows - top);
-    alignas(64) int32_t dots[MatrixUnit::kMostRows][kPanel];
-    unit.multiply(dots, x + top * kChunk, kChunk, height, lines[0], count);
-    for (int row = 0; row < height; row++)
-      UNROLLED_FOR (int column = 0; column < kPanel; column += kLanes)
-        finish(top + row, column, load<Ints>(dots[row] + column));
+// Calls finish(row, dots) for each row of the product of x, [rows][kChunk], and `count` lines, a
+// multiple of 16. It may read up to 7 rows past x's end, which callers allow for. Meanwhile it
+// prefetches `ahead_bytes` of each stream of `ahead`.
+__attribute__((noinline)) inline void multiply_on_matrix_unit(const int8_t* x, int rows,
+                                                              const DecodedChunk& lines, int count,
+                                                              auto ahead, int ahead_bytes,
+                                                              const auto finish) {
+  constexpr int kMostRows = MatrixUnit::kMostRows, kRowsAtOnce = 8;
+  alignas(64) int32_t dots[2 * kMostRows][kPanel];  // one half is finished while the other fills
+  int finished = 0;
+  const auto finish_until = [&](int end) ALWAYS_INLINE {
+    for (; finished < end; finished++) finish(finished, dots[finished & (2 * kMostRows - 1)]);
+  };
+  const int fetches = ceil_div(ahead_bytes / 64, ceil_div(rows, kMostRows) * count / 16);
+  MatrixUnit unit;
+  for (int top = 0; top < rows; top += kMostRows) {
+    const auto meanwhile = [&]() ALWAYS_INLINE {
+      for (int i = 0; i < fetches; i++, ahead.next += 64) ahead.prefetch();
+      finish_until(std::min(top, finished + kRowsAtOnce));
+    };
+    unit.multiply(dots + top % (2 * kMostRows), x + top * kChunk, kChunk,
+                  std::min(kMostRows, rows - top), lines[0], count, meanwhile);
+    finish_until(top);
   }
+  finish_until(rows);
 }
 #endif
