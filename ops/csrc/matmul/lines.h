@@ -115,6 +115,10 @@ struct Streams {
   ALWAYS_INLINE void prefetch(int64_t distance = 1024) const {
     kPrefetchToL2 ? fetch<Bytes, 2>(distance) : fetch<Bytes, 3>(distance);
   }
+  template <int Bytes = 64>
+  ALWAYS_INLINE void prefetch_to_l2(int64_t distance = 1024) const {
+    fetch<Bytes, 2>(distance);
+  }
 
  private:
   template <int Bytes, int Locality>

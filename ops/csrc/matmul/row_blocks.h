@@ -8,9 +8,9 @@
 
 constexpr int kMostBlockRows = 192;
 #ifdef CORELM_TILES
-constexpr int kBlockRowStep = TileSums::kMostRows;
+constexpr int kBlockRowStep = TileSums::kMostRows, kEighthsOfCache = 3;
 #else
-constexpr int kBlockRowStep = kTileRows;
+constexpr int kBlockRowStep = kTileRows, kEighthsOfCache = 5;
 #endif
 
 // Splits `rows` into even blocks, each laid out as `multiply` wants.
@@ -41,7 +41,7 @@ class RowBlocks {
   // the weights, and below 48 rows that costs more than the cache misses do.
   static int64_t most_rows(int64_t row_size) {
     static const int64_t cache_bytes = std::max(sysconf(_SC_LEVEL2_CACHE_SIZE), 512L << 10);
-    const int64_t fitting = cache_bytes * 5 / 8 / (row_size * sizeof(Input));
+    const int64_t fitting = cache_bytes * kEighthsOfCache / 8 / (row_size * sizeof(Input));
     return std::clamp<int64_t>(fitting / kBlockRowStep * kBlockRowStep, 48, kMostBlockRows);
   }
 

@@ -44,7 +44,12 @@ void multiply_on_tiles(const auto sums, const Bf16* x, int rows, Lines& source, 
     begin(top);
     for (int line = 0; line < count; line += kLines) {
       add(top, line);
-      for (int i = 0; i < fetches; i++, ahead.next += 64) ahead.prefetch(0);
+      // A tile's store would wait for each row of a wide result.
+      if (sums.target.stride > kPanel)
+        for (int row = top + line / 4; row < top + line / 4 + 4; row++)
+          Streams<1>{reinterpret_cast<const uint8_t*>(sums.target.at(row, 0))}
+              .prefetch_to_l2<kPanel * sizeof(float)>(0);
+      for (int i = 0; i < fetches; i++, ahead.next += 64) ahead.prefetch_to_l2(0);
     }
     end(top);
   }

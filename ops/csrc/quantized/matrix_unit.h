@@ -23,7 +23,7 @@ __attribute__((noinline)) inline void multiply_on_matrix_unit(const int8_t* x, i
   MatrixUnit unit;
   for (int top = 0; top < rows; top += kMostRows) {
     const auto meanwhile = [&]() ALWAYS_INLINE {
-      for (int i = 0; i < fetches; i++, ahead.next += 64) ahead.prefetch();
+      for (int i = 0; i < fetches; i++, ahead.next += 64) ahead.prefetch_to_l2();
       finish_until(std::min(top, finished + kRowsAtOnce));
     };
     unit.multiply(dots + top % (2 * kMostRows), x + top * kChunk, kChunk,
