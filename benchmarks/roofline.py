@@ -1,7 +1,8 @@
 """Times each of Qwen3's kernels at Qwen3-0.6B's sizes, against this machine's measured limits.
 
 A kernel's share is of the nearer limit, memory or arithmetic. Weights and caches are cycled
-through enough copies that they come from memory, as in a real step.
+through enough copies that they come from memory, as in a real step. The limit of arithmetic is that
+of vector instructions, which AMX exceeds.
 Run it as `python -m benchmarks.roofline`.
 """
 
