@@ -69,11 +69,14 @@ class CausalLM(Layer):
     def stack(self) -> LayerStack:
         return LayerStack(self.layers)
 
-    def distinct_layers(self) -> list[Layer]:
-        """The first layer of each structure, which stands for the others in checks and graphs."""
+    def distinct_layers(self, trait: Callable[[Layer], Any] = type) -> list[Layer]:
+        """The first layer of each structure, which stands for the others in checks and graphs.
+
+        Layers also differ if any of their parts do in `trait`.
+        """
         firsts: dict[Any, Layer] = {}
         for layer in self.layers:
-            firsts.setdefault(tuple(map(_settings, layer.walk())), layer)
+            firsts.setdefault(tuple((trait(part), _settings(part)) for part in layer.walk()), layer)
         return list(firsts.values())
 
     @staticmethod
@@ -86,6 +89,7 @@ class CausalLM(Layer):
 
 
 def _settings(layer: Layer) -> tuple[Any, ...]:
-    """Its class, its declarations, and its attributes that are plain values."""
+    """Its class, its weight's format once loaded, its declarations, and its plain attributes."""
+    kinds = type(layer), type(getattr(layer, "weight", None))
     values = [v for v in vars(layer).values() if isinstance(v, int | float | str)]
-    return type(layer), layer.parameters, layer.cache_spec, *(v for v in values if v != layer.path)
+    return *kinds, layer.parameters, layer.cache_spec, *(v for v in values if v != layer.path)

@@ -37,7 +37,7 @@ def load_model(plan: ModelPlan) -> CausalLM:
 def load_sample(plan: ModelPlan, vocab_size: int) -> CausalLM:
     """For checks: one layer of each structure, and the start of the vocabulary."""
     model, loader = plan.declare(), Loader(plan)
-    model.layers = model.distinct_layers()
+    model.layers = model.distinct_layers(loader.is_stored_as_bytes)
     loader.load_outer_layers(model, vocab_size)
     for layer in model.layers:
         loader.load_decoder_layer(layer)
@@ -131,6 +131,10 @@ class Loader:
         paths["outside"] = "language_model." if self.prefix == "language_model.model." else ""
         return {p.name.format(**paths): p.shape for p in layer.parameters if p.key == key}
 
+    def is_stored_as_bytes(self, layer: Layer) -> bool:
+        names = self.shapes_of(layer, "weight")
+        return any(stored.has_bytes(self.plan.checkpoint, name) for name in names)
+
     def parent_of(self, layer: Layer) -> str:
         return (self.prefix + layer.path).rpartition(".")[0]
 
@@ -138,7 +142,7 @@ class Loader:
         checkpoint, shapes = self.plan.checkpoint, self.shapes_of(layer, key)
         if self.plan.is_prequantized and stored.has_matrix(checkpoint, next(iter(shapes))):
             return stored.read_matrix(checkpoint, shapes)
-        if isinstance(layer, Linear) and stored.has_bytes(checkpoint, next(iter(shapes))):
+        if isinstance(layer, Linear) and is_matrix and self.is_stored_as_bytes(layer):
             return QuantizedWeight.from_bytes(layer.kernels, stored.read_bytes(checkpoint, shapes))
         parts = [checkpoint.read(name, *shape) for name, shape in shapes.items()]
         tensor = torch.cat(parts) if len(parts) > 1 else parts[0]

@@ -1,7 +1,7 @@
 // The one matrix product behind linear, attention and the head.
 //
 // Inputs are broadcast across a panel's columns, so each result is one running sum in input order.
-// Its bits cannot depend on the number of rows, the tiling or the threads.
+// Its bits cannot depend on the number of rows, the tiling or the threads. tiles.h has AMX's order.
 #pragma once
 #include "matmul/lines.h"
 #include "matmul/tiles.h"

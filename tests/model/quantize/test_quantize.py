@@ -10,6 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from corelm import SamplingParams, StartError
+from corelm.configs.engine import EngineConfig
+from corelm.model.load.loader import load_sample
+from corelm.model.load.plan import plan_model
 from corelm.model.quantize import convert, writer
 from corelm.model.quantize.error_feedback import round_with_feedback
 from corelm.model.quantize.statistics import InputMoment
@@ -71,6 +74,17 @@ def test_int5_has_eight_bits_where_rounding_costs_most(tiny, tmp_path):
     assert wide == {("0", "o_proj"), *last}
     with pytest.raises(SystemExit, check=lambda ended: not ended.code):
         check.main([str(folder), "--enforce-eager"])
+
+
+def test_layers_that_differ_only_in_their_bits_are_each_checked_and_compiled(tmp_path):
+    source = write_tiny(tmp_path / "source", num_hidden_layers=5)
+    folder = run(source, tmp_path / "int5", "-q", "int5")
+    plan = plan_model(EngineConfig(model=str(folder)))
+    assert [layer.path for layer in load_sample(plan, 100).layers] == ["layers.0", "layers.4"]
+    llm, greedy = eager(folder, enforce_eager=False), SamplingParams(temperature=0, max_tokens=3)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        llm.generate([random_tokens(length) for length in (1, 40)], greedy)
+    assert replays(llm)
 
 
 @pytest.mark.parametrize("bits", [4, 5])
