@@ -14,12 +14,13 @@ from tests.emulated.module import emulated_module
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="run the long form of each random test")
+    parser.addoption("--long", action="store_true", help="run long tests, and random ones for long")
     parser.addoption("--kernels", type=Path, help="test the kernel modules in this folder")
     parser.addoption("--emulate", type=Path, nargs="+", help="test these programs' kernels instead")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "long: runs only with --long")
     examples = 2000 if config.option.long else 100
     settings.register_profile(
         "seeded", derandomize=True, deadline=None, database=None, max_examples=examples
@@ -48,6 +49,12 @@ def load_level(folder, level):
 def pytest_generate_tests(metafunc):
     if "isa" in metafunc.fixturenames:
         metafunc.parametrize("isa", metafunc.config.levels)
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("long") and not config.option.long:
+            item.add_marker(pytest.mark.skip(reason="needs --long"))
 
 
 @pytest.fixture(scope="session")

@@ -107,9 +107,8 @@ def test_nothing_of_a_request_outlives_it(tiny, caplog):
     assert "Traceback" not in caplog.text
 
 
-def test_memory_is_flat_for_20_minutes(tiny, tmp_path, is_long):
-    if not is_long:
-        pytest.skip("needs --long")
+@pytest.mark.long
+def test_memory_is_flat_for_20_minutes(tiny, tmp_path):
     flags = ["--enforce-eager", "--max-model-len", 256, "--kv-cache-memory-bytes", CACHE_BYTES]
     with command_server(tmp_path / "log", "serve", tiny, *flags) as client:
         memory = []

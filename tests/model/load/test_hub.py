@@ -75,6 +75,7 @@ def hub(tiny_copy):
 def last_line(*words, env, most_file_bytes=resource.RLIM_INFINITY):
     as_any_user = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (not os.geteuid())
     command = [*as_any_user, "prlimit", f"--fsize={most_file_bytes}", BIN / "serve", *words]
+    env = env | {"PYTHONDONTWRITEBYTECODE": "1"}  # Python would keep bytecode that the limit cut
     command += ["--port", "0"]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
@@ -160,9 +161,8 @@ def test_offline_a_cache_needs_only_the_files_that_are_read(local_hub, tmp_path,
         eager("some/model", download_dir=cache)
 
 
-def test_a_compile_cache_that_cannot_be_written(tiny, tmp_path, is_long):
-    if not is_long:
-        pytest.skip("it compiles from nothing, so it needs --long")
+@pytest.mark.long
+def test_a_compile_cache_that_cannot_be_written(tiny, tmp_path):
     env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     assert "--enforce-eager" in last_line(tiny, env=env, most_file_bytes=1000)
 

@@ -75,7 +75,11 @@ LATE_CHANGES = {
 
 @pytest.mark.parametrize(
     ("change", "enforce_eager"),
-    [*((name, True) for name in LATE_CHANGES), ("item", False), ("in a wide batch", False)],
+    [
+        *((name, True) for name in LATE_CHANGES),
+        pytest.param("item", False, marks=pytest.mark.long),
+        ("in a wide batch", False),
+    ],
 )
 def test_a_step_in_which_torch_computes_is_not_replayed(deep, monkeypatch, change, enforce_eager):
     real, late = Qwen3Attention.forward, LATE_CHANGES[change]

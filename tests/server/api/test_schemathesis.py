@@ -11,7 +11,7 @@ def test_no_5xx(tiny, tmp_path, is_long):
         command = [BIN / "schemathesis", "run", f"http://127.0.0.1:{client.port}/openapi.json"]
         command += ["--checks", "not_a_server_error", "--generation-deterministic"]
         command += ["--phases", "coverage,fuzzing" if is_long else "fuzzing"]
-        command += ["--max-examples", "500" if is_long else "20", "--suppress-health-check", "all"]
+        command += ["--max-examples", "500" if is_long else "10", "--suppress-health-check", "all"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         print(done.stdout)

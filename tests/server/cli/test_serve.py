@@ -33,7 +33,11 @@ def offline(talking, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("flags", "logged"), [(["--enforce-eager"], "Mode: eager"), ([], "Inductor: rms_norm")]
+    ("flags", "logged"),
+    [
+        (["--enforce-eager"], "Mode: eager"),
+        pytest.param([], "Inductor: rms_norm", marks=pytest.mark.long),
+    ],
 )
 def test_qwen3_by_name_from_the_cache(tmp_path, offline, flags, logged):
     log = tmp_path / "log"

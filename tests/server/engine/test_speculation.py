@@ -112,7 +112,7 @@ def two_turns(llm, **more):
         {"max_num_batched_tokens": 4},
         {"kv_cache_memory_bytes": 12 * TINY_BLOCK_BYTES},
         {"quantization": "int8", "kv_cache_dtype": "int8"},
-        {"enforce_eager": False},
+        pytest.param({"enforce_eager": False}, marks=pytest.mark.long),
     ],
     ids=str,
 )

@@ -87,9 +87,8 @@ def test_a_choice_of_thousands(client):
     )
 
 
-def test_a_deep_recursion_runs_to_its_end(tiny, script, is_long):
-    if not is_long:
-        pytest.skip("needs --long")
+@pytest.mark.long
+def test_a_deep_recursion_runs_to_its_end(tiny, script):
     with threaded_server(tiny, hf_overrides={"max_position_embeddings": 4096}) as client:
         script(text := "a" * 2100 + "b")
         rule = {"grammar": 'start: rest\nrest: "a" rest | "a"? "b" | "a"'}
