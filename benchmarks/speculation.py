@@ -3,7 +3,8 @@
 
 speculation.py MODEL '{"model": "DRAFT", "quantization": "int8"}' '{"quantization": "int4"}'
 
-It needs a trained chat model. The engines take turns, and must give the same tokens.
+It needs a trained chat model. The engines must give the same tokens. They take turns within each
+reply, so that a drift in the machine's speed slows them all alike.
 """
 
 import argparse
@@ -21,25 +22,61 @@ from corelm.model.run.runner import Job
 from corelm.model.sampling.sampler import Sampler
 
 CLIENTS = 16
+TURN = 16  # tokens
 
 
-def decode(llm: LLM, prompt: list[int], params: SamplingParams) -> tuple[list[list[int]], float]:
-    """Each choice's tokens, and the seconds after the first of them."""
-    engine, first = llm._engine, 0.0
-    replies: list[list[int]] = [[] for _ in range(params.n)]
-    engine.add(engine.validator.request([prompt], params))
-    while not engine.is_idle:
-        for event in engine.step():
-            replies[event.choice] += event.token_ids
-            first = first or time.perf_counter()
-    return replies, time.perf_counter() - first
+class Replies:
+    """One engine's replies to a request, and the seconds that they took after the prefill."""
+
+    def __init__(self, llm: LLM, prompts: list[list[int]], params: SamplingParams) -> None:
+        self.engine = llm._engine
+        self.tokens: list[list[int]] = [[] for _ in range(len(prompts) * params.n)]
+        self.engine.add(self.engine.validator.request(prompts, params))
+        while not all(self.tokens):
+            self._step()
+        self.untimed, self.seconds = self.count, 0.0
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.tokens))
+
+    @property
+    def speed(self) -> float:
+        return (self.count - self.untimed) / self.seconds
+
+    def advance_to(self, count: int) -> None:
+        start = time.perf_counter()
+        while self.count < count and not self.engine.is_idle:
+            self._step()
+        self.seconds += time.perf_counter() - start
+
+    def _step(self) -> None:
+        for event in self.engine.step():
+            self.tokens[event.choice] += event.token_ids
+
+
+def race(
+    name: str, llms: list[LLM], prompts: list[list[int]], params: SamplingParams
+) -> list[float]:
+    """The speed of each later engine over the first one's."""
+    plain, *others = racers = [Replies(llm, prompts, params) for llm in llms]
+    while not all(racer.engine.is_idle for racer in racers):
+        goal = min(racer.count for racer in racers if not racer.engine.is_idle) + TURN
+        for racer in racers:
+            racer.advance_to(goal)
+    assert all(other.tokens == plain.tokens for other in others)
+    ratios = [other.speed / plain.speed for other in others]
+    print(
+        f"{name}: {plain.speed:.1f} tokens/s without;", *(f"{r:.2f}x" for r in ratios), flush=True
+    )
+    return ratios
 
 
 def print_rows(llm: LLM) -> None:
     """What checking a draft costs."""
-    times: dict[int, list[float]] = {rows: [] for rows in (1, 2, 4, 6, 8)}
+    times: dict[int, list[float]] = {rows: [] for rows in (1, 2, 3, 4, 6, 8)}
     sampler = Sampler(SamplingParams(temperature=0), [], 0, 0)
-    for rows, samples in [*times.items()] * 9:
+    for rows, samples in [*times.items()] * 15:
         tokens = [*range(1000, 1000 + rows)]
         job = Job(Chunk(tokens, 0, [0], rows), sampler, draft=tokens[1:], allowed=[None] * rows)
         start = time.perf_counter()
@@ -56,33 +93,31 @@ def main() -> None:
     parser.add_argument("configs", nargs="*", type=json.loads, help="as --speculative-config")
     parser.add_argument("--quantization")
     parser.add_argument("--isa", default="auto")
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=192)
     parser.add_argument("--batch", action="store_true", help=f"also with {CLIENTS} clients")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     settings = {"quantization": args.quantization, "isa": args.isa, "max_model_len": 1024}
-    plain, *others = (
+    llms = [
         LLM(args.model, enforce_eager=True, speculative_config=config, **settings)
         for config in (None, *args.configs)
-    )
-    print_rows(plain)
+    ]
+    print_rows(llms[0])
+    if not args.configs:
+        return
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS.values()]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    greedy = SamplingParams(max_tokens=args.tokens, temperature=0, seed=0)
-    sampled = replace(greedy, temperature=0.7)
-    tasks = {
-        f"{name}, temperature {params.temperature}": (prompt, params)
-        for params in (greedy, sampled)
-        for name, prompt in zip(QUESTIONS, prompts, strict=True)
-    }
+    for temperature in (0, 0.7):
+        params = SamplingParams(max_tokens=args.tokens, temperature=temperature, seed=0)
+        ratios = [
+            race(name, llms, [prompt], params)
+            for name, prompt in zip(QUESTIONS, prompts, strict=True)
+        ]
+        means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+        print(f"Mean at temperature {temperature}:", *(f"{mean:.2f}x" for mean in means))
     if args.batch:
-        tasks[f"{CLIENTS} clients"] = prompts[0], replace(sampled, n=CLIENTS, max_tokens=48)
-    for name, task in tasks.items() if others else ():
-        reply, slow = decode(plain, *task)
-        results = [decode(llm, *task) for llm in others]
-        assert all(tokens == reply for tokens, _ in results)
-        ratios = (f"{slow / fast:.2f}x" for _, fast in results)
-        print(f"{name}: {sum(map(len, reply)) / slow:.1f} tokens/s without;", *ratios, flush=True)
+        batch = replace(params, n=CLIENTS, max_tokens=64, ignore_eos=True)
+        race(f"{CLIENTS} clients", llms, prompts[:1], batch)
 
 
 if __name__ == "__main__":
