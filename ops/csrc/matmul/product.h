@@ -55,13 +55,13 @@ struct Tile {
   }
 };
 
-// Calls run.operator()<rows>() with 1 <= rows <= Most as a constant.
-template <int Most>
+// Calls run.operator()<rows>() with Least <= rows <= Most as a constant.
+template <int Most, int Least = 1>
 ALWAYS_INLINE inline void with_rows(int rows, const auto& run) {
   if (rows == Most)
     run.template operator()<Most>();
-  else if constexpr (Most > 1)
-    with_rows<Most - 1>(rows, run);
+  else if constexpr (Most > Least)
+    with_rows<Most - 1, Least>(rows, run);
 }
 
 // With few rows, memory bandwidth is the limit, so each line is used as soon as it is loaded.
@@ -75,6 +75,25 @@ void multiply_direct(const auto& sums, const typename Math::Input* x, Lines& sou
   });
   source = lines;
   tile.save(sums);
+}
+
+// With a few more rows, only the sums of half a panel fit in registers, so the lines are read
+// twice. Each pass decodes its own columns, and prefetches half of the next lines. Returns those.
+template <int Rows, int Half, class Lines, class Math = typename Lines::Math>
+__attribute__((noinline)) Lines multiply_half(const auto& sums, const typename Math::Input* x,
+                                              Lines lines, int count) {
+  constexpr int kVectors = kPanelVectors / 2, kFirst = Half * kVectors;
+  Tile<Math, Rows, kVectors> tile(sums, 0, kFirst * kLanes);
+  auto ahead = lines.upcoming();
+  ahead.next += count * Lines::kStreamBytes * (2 + Half) / 2;
+  unsigned done = 0;
+  lines.each(count, [&](const auto& line) ALWAYS_INLINE {
+    if (done++ % 2 == 0) ahead.prefetch(0), ahead.next += Lines::kStreamBytes;
+    UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, x += tile.kStepInputs)
+      tile.step(x, [&](int v) ALWAYS_INLINE { return line.operand(step, kFirst + v); });
+  });
+  tile.save(sums);
+  return lines;
 }
 
 // A strip is a decoded copy of two vectors' width of a panel. It has one of the next two formats.
@@ -175,6 +194,15 @@ ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Lines:
     if (rows >= kLeastInt16TileRows && count > TileSums::kLines)
       return multiply_on_tiles<kChunk>(sums, x, rows, lines, count);
 #endif
+  if constexpr (kStrips == 2) {
+    // Widening bfloat16 takes the registers of two rows.
+    constexpr int kMost = std::is_same_v<FewTiles, Bf16Pairs> ? kTileRows - 2 : kTileRows;
+    if (rows > kDirectRows && rows <= kMost)
+      return with_rows<kMost, kDirectRows + 1>(rows, [&]<int Rows>() ALWAYS_INLINE {
+        multiply_half<Rows, 0>(sums, x, lines, count);
+        lines = multiply_half<Rows, 1>(sums, x, lines, count);
+      });
+  }
   if (rows <= kDirectRows)
     with_rows<kDirectRows>(
         rows, [&]<int Rows>() ALWAYS_INLINE { multiply_direct<Rows>(sums, x, lines, count); });
