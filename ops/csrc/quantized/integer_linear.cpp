@@ -1,29 +1,19 @@
 // Linear on a quantized weight. Each chunk of a row of x is quantized to int8 with its own scale,
 // so a row's bits do not depend on the other rows.
+#include <numeric>
+
 #include "matmul/matrix.h"
 #include "quantized/matrix_unit.h"
-#include "quantized/quantized.h"
+#include "quantized/nibbles.h"
 #include "registry.h"
 
 namespace {
 
-struct ChunkTerms {
-  float step;
-  int32_t offset;  // cancels the zero point of 128 in the weight's bytes
-};
-
-// Scales one chunk's integer dot products, and adds them to the sums of the chunks before.
-struct ScaledSums {
-  Sums sums;
-  const ChunkTerms* terms;  // [row]
-  const float* scales;      // [column]
-  Floats first(int row, int) const { return Floats(terms[row].offset - Ints{}); }
-  void save(int row, int column, Floats dots) const {
-    sums.save(row, column,
-              multiply_add(to_floats(Ints(dots)), load(scales + column) * terms[row].step,
-                           sums.first(row, column)));
-  }
-};
+#ifdef CORELM_QUAD_DOT
+constexpr bool kMultipliesNibbles = false;
+#else
+constexpr bool kMultipliesNibbles = true;
+#endif
 
 ALWAYS_INLINE inline void multiply_bytes(const ScaledSums& sums, const int8_t* x, int rows,
                                          auto& lines, int count) {
@@ -49,7 +39,10 @@ ALWAYS_INLINE inline void multiply_bytes(const ScaledSums& sums, const int8_t* x
                                    count * lines.kStreamBytes, finish);
   }
 #endif
-  multiply_chunk(sums, x, rows, lines, count);
+  if constexpr (kMultipliesNibbles && std::is_same_v<decltype(lines), Int4Lines&>)
+    multiply_nibbles(sums, x, rows, lines, count);
+  else
+    multiply_chunk(sums, x, rows, lines, count);
 }
 
 class IntegerMatrix : public Matrix {
@@ -69,7 +62,11 @@ class IntegerMatrix : public Matrix {
       Floats sum{};
       for (int i = 0; i < size; i += kLanes)
         sum += load(steps + i), store_whole(whole + i, load(steps + i));
-      terms(x, chunk)[row] = {step, kSignedBytes ? 0 : int32_t(-128 * sum_lanes(sum))};
+      ChunkTerms& own = terms(x, chunk)[row];
+      own.step = step, own.offset = kSignedBytes ? 0 : int32_t(-128 * sum_lanes(sum));
+      if (kMultipliesNibbles && weight_.groups)
+        for (int i = 0; i < size; i += kGroup)
+          own.group_sums[i / kGroup] = std::accumulate(whole + i, whole + i + kGroup, 0);
     }
   }
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from corelm.configs.ops import OpConfig
+from corelm.ops.formats.quantized import Bytes, QuantizedWeight
 from corelm.ops.formats.rounding import mixed_signs, rotate
 from tests.ops import build
 
@@ -18,6 +19,20 @@ def test_the_largest_bytes_do_not_saturate(isa, bits, sign):
     weight = linear.weight.rows(torch.arange(32))
     for x in (flat, rotate(torch.tensor([[1.0, 0.0]]).repeat(1, 512)), flat.repeat(20, 1)):
         torch.testing.assert_close(linear(sign * x), sign * x @ weight.T, rtol=0.01, atol=0)
+
+
+def test_int4_has_the_bits_of_the_bytes_that_it_stands_for(isa):
+    """Also with the largest nibbles and inputs, whose sums some levels keep in 16 bits."""
+    linear = build.linear(OpConfig(isa), torch.randn(64, 320), None, 4)
+    nibbles, flat = linear.weight, rotate(torch.ones(1, 320))
+    nibbles.balance.fill_(1)
+    nibbles.codes[:, :640] = 255
+    whole, scales = (part.flatten(0, 1) for part in nibbles._read(slice(None), slice(None)))
+    x = torch.cat([flat, -flat, torch.randn(9, 320)])
+    actual = linear(x)
+    stored = Bytes((whole + 128).byte(), scales, nibbles.balance)
+    linear.weight = QuantizedWeight.from_bytes(linear.kernels, stored)
+    assert torch.equal(actual, linear(x))
 
 
 @pytest.mark.parametrize(("bits", "most"), [(8, 0.0072), (4, 0.075)])
