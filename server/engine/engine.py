@@ -92,7 +92,7 @@ class Engine:
 
     def step(self) -> list[Event]:
         if self.speculator:
-            self.speculator.draft(self.scheduler.active(), self.budget_tuner.work_per_second)
+            self.speculator.draft(self.scheduler.active())
         if any(sequence.constraints for sequence in self.scheduler.running):
             pause_for_grammars(self.scheduler.running)
         started = time.monotonic()

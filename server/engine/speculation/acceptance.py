@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from corelm.configs.sampling import SamplingParams
 from corelm.server.engine.sequence import SequenceState
-from corelm.server.engine.speculation.drafter import moving_average
+from corelm.server.engine.speculation.costs import moving_average
 
 CONFIDENCES = (0.15, 0.3, 0.5, 0.7, 0.9)  # the bounds between kinds of guess
 
@@ -44,7 +44,7 @@ class Acceptance:
                 guesses, sequence.tokens[start : start + len(guesses)], strict=False
             ):
                 is_right = guess.token == actual
-                self._rates[guess.kind] = moving_average(self.chance(guess), is_right, 0.94)
+                self._rates[guess.kind] = moving_average(self.chance(guess), is_right, 0.98)
                 self.rate = moving_average(self.rate, is_right, 0.94)
                 if not is_right:
                     break

@@ -2,50 +2,29 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from corelm.model.run.batch import Chunk, Slots
 from corelm.model.run.runner import Job, Runner
-from corelm.model.sampling.adjustments import Table
 from corelm.model.sampling.bitmask import words
-from corelm.model.sampling.sampler import Sampler
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation.acceptance import Acceptance, Guess
+from corelm.server.engine.speculation.costs import Costs, timed_average
 from corelm.server.engine.speculation.draft_cache import DraftCache, Place, Places
-from corelm.server.engine.speculation.drafter import Costs, Drafts, moving_average
+from corelm.server.engine.speculation.drafter import Drafts
+from corelm.server.engine.speculation.guessing_sampler import GuessingSampler
+from corelm.server.engine.speculation.lookup import PromptLookup
 
 MOST_PENDING = 12  # known tokens that are read along with the first guess; more are read before it
 CATCH_UP_TOKENS = 256  # in one step, so that a long prompt causes no long pause
-MARGIN = 1.2  # by which the expected gain must exceed the cost of drafting
+MARGIN = 1.2  # by which the expected gain of a first guess must exceed its cost
 # While drafting does not pay, this share of the time goes to guesses that tell if it would again.
 PROBING_SHARE = 0.01
 HOPED_RATE = 0.9
-
-
-class GuessingSampler(Sampler):
-    """A sequence's own sampler, with the same noise, as it is if the guesses are right."""
-
-    def __init__(self, own: Sampler, vocab_size: int) -> None:
-        self.params = replace(own.params, logprobs=0, prompt_logprobs=0, logit_bias=None)
-        self.raised_tokens = [token for token in own.raised_tokens if token < vocab_size]
-        self.own, self.vocab_size = own, vocab_size
-        self.guesses: list[int] = []
-
-    def candidates(self, ahead: int = 0) -> int:
-        return 0
-
-    def draw(self, position: int, ahead: Sequence[int]) -> tuple[tuple[float, ...], Table]:
-        settings, table = self.own.draw(position, self.guesses)
-        if len(table):
-            table = table[table[:, 0] < self.vocab_size]
-        return (*settings[:-1], len(table)), table
-
-    def accept(self, token_ids: Sequence[int]) -> None:
-        self.guesses += token_ids
 
 
 @dataclass
@@ -60,22 +39,34 @@ class Attempt:
     draft: list[int] = field(default_factory=list)  # the guesses that are worth checking
     chance: float = 1  # that all are right
 
+    def gain(self, chance: float, costs: Costs) -> float:
+        """Of one more guess, which has this chance if the others are right."""
+        return costs.gain(self.chance * chance, len(self.draft) + 1)
+
 
 class ModelDrafter:
-    def __init__(self, runner: Runner, cache: DraftCache, served_vocab_size: int) -> None:
-        self.runner, self.cache, self.acceptance = runner, cache, Acceptance()
+    def __init__(
+        self,
+        runner: Runner,
+        cache: DraftCache,
+        served_vocab_size: int,
+        relative_size: float,
+        hints: PromptLookup | None,
+    ) -> None:
+        """`relative_size` is its weights' bytes over the served model's. With `hints`, the draft
+        model speculates too: a right hint gives it two guesses in one step."""
+        self.runner, self.cache, self.hints, self.acceptance = runner, cache, hints, Acceptance()
         self.vocab_size = min(runner.model.lm_head.vocab_size, served_vocab_size)
         self._samplers: WeakKeyDictionary[SequenceState, GuessingSampler] = WeakKeyDictionary()
-        self._seconds: dict[int, float] = {}  # of a guess, by the bit length of the batch's size
+        # The time of its step over that of a plain one, which varies little with the batch.
+        self._relative_cost = self._relative_size = relative_size
         self._probe_in = 0.0  # seconds
 
     def draft(self, rooms: Mapping[SequenceState, int], costs: Costs) -> Drafts:
         self.acceptance.learn(rooms)
-        self._probe_in -= costs.step_seconds
-        if not self._pays([self.acceptance.rate] * len(rooms), costs):
-            could_pay = self._pays([HOPED_RATE] * len(rooms), costs, margin=0.5)
-            if self._probe_in > 0 or not could_pay:
-                return {}
+        self._probe_in -= costs.plain_seconds
+        if not self._is_worth_starting(len(rooms), costs):
+            return {}
         started = time.perf_counter()
         with self.cache.places(list(rooms)) as places:
             self._catch_up(places)
@@ -93,53 +84,63 @@ class ModelDrafter:
         self._probe_in = (time.perf_counter() - started) / PROBING_SHARE
         return {attempt.sequence: attempt.draft for attempt in attempts}
 
-    def _pays(self, chances: list[float], costs: Costs, margin: float = MARGIN) -> bool:
-        """Whether one more guess for each sequence, with these chances, is worth making."""
-        seconds = self._seconds.get(len(chances).bit_length(), 0) * margin
-        return sum(max(0, costs.gain(chance)) for chance in chances) > seconds
+    def _is_worth_starting(self, sequences: int, costs: Costs) -> bool:
+        def pays(rate: float, relative_cost: float) -> bool:
+            return sequences * costs.gain(rate, 1) > relative_cost * costs.plain_seconds
+
+        could_pay = pays(HOPED_RATE, min(self._relative_cost, self._relative_size))
+        is_probe = could_pay and self._probe_in <= 0
+        return is_probe or pays(self.acceptance.rate, MARGIN * self._relative_cost)
 
     def _guess(self, attempts: list[Attempt], costs: Costs) -> list[Attempt]:
-        """One token for each. Returns those that go on."""
-        jobs, started = [*map(self._job, attempts)], time.perf_counter()
+        """One step of the draft model. Returns the attempts that go on."""
+        started = time.perf_counter()
+        # A second row costs next to nothing, but not a second one for each of many sequences.
+        jobs = [self._job(attempt, takes_hint=len(attempts) == 1) for attempt in attempts]
         self.runner.run(jobs)
-        seconds, size = time.perf_counter() - started, len(jobs).bit_length()
-        self._seconds[size] = moving_average(self._seconds.get(size, seconds), seconds, 0.8)
-        going = []
+        if len(jobs) == costs.sequences:
+            cost = (time.perf_counter() - started) / costs.plain_seconds
+            self._relative_cost = timed_average(self._relative_cost, cost, 0.9)
+        going, rate = [], self.acceptance.rate
         for attempt, job in zip(attempts, jobs, strict=True):
             attempt.place.computed = len(attempt.sequence.tokens)
-            if job.failed or job.token_ids[0] >= self.vocab_size:
-                continue
-            probability = math.exp(job.scores[0].chosen.logprob)
-            attempt.guesses.append(
-                guess := Guess.of(job.token_ids[0], probability, job.sampler.params)
-            )
-            attempt.chance *= self.acceptance.chance(guess)
-            if costs.gain(attempt.chance) > 0:
-                attempt.draft.append(guess.token)
-                going += [attempt] if len(attempt.draft) < attempt.room else []
-        rate = self.acceptance.rate
-        going = [attempt for attempt in going if costs.gain(attempt.chance * rate) > 0]
-        return going if self._pays([attempt.chance * rate for attempt in going], costs) else []
+            if self._extend(attempt, job, costs) and attempt.gain(rate, costs) > 0:
+                going.append(attempt)
+        gain = sum(attempt.gain(rate, costs) for attempt in going)
+        return going if gain > self._relative_cost * costs.plain_seconds else []
 
-    def _job(self, attempt: Attempt) -> Job:
+    def _extend(self, attempt: Attempt, job: Job, costs: Costs) -> bool:
+        """Adds the job's guesses while they are worth checking. Returns whether more may follow."""
+        for token, scores in zip(job.token_ids, job.scores, strict=True):
+            if token >= self.vocab_size:
+                return False
+            guess = Guess.of(token, math.exp(scores.chosen.logprob), job.sampler.params)
+            attempt.guesses.append(guess)
+            if attempt.gain(chance := self.acceptance.chance(guess), costs) <= 0:
+                return False
+            attempt.draft.append(token)
+            attempt.chance *= chance
+        return not job.failed and len(attempt.draft) < attempt.room
+
+    def _job(self, attempt: Attempt, takes_hint: bool) -> Job:
         sequence, place, guesses = attempt.sequence, attempt.place, attempt.draft
         if guesses:
             source = place.known.target if len(guesses) == 1 else place.guessed
             start, slots = len(sequence.tokens) + len(guesses) - 1, Slots(source, place.guessed)
             tokens = guesses[-1:]
         else:
-            start, slots, tokens = (
-                place.computed,
-                place.known,
-                self._known(sequence, place.computed),
-            )
+            start, slots = place.computed, place.known
+            tokens = self._known(sequence, start)
+        hint = []
+        if self.hints and takes_hint and len(guesses) + 2 <= attempt.room:
+            hint = [t for t in self.hints.hint(sequence, guesses) if t < self.vocab_size]
         # Scoring the earlier tokens makes every row a wanted one, so that the step is replayed.
-        chunk = Chunk(tokens, start, sequence.blocks, len(tokens), slots)
+        chunk = Chunk(tokens + hint, start, sequence.blocks, len(tokens + hint), slots)
         # It follows allowed_token_ids. A guess that breaks any other rule ends the draft.
         allowed = rules.allowed if (rules := sequence.request.rules) else None
         if allowed is not None:
             allowed = np.resize(allowed, words(self.runner.model.lm_head.vocab_size))
-        return Job(chunk, attempt.sampler, targets=tokens[1:], allowed=[allowed])
+        return Job(chunk, attempt.sampler, tokens[1:], hint, [allowed] * (1 + len(hint)))
 
     def _catch_up(self, places: Places) -> None:
         jobs, left = [], CATCH_UP_TOKENS

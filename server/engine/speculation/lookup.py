@@ -7,9 +7,11 @@ from weakref import WeakKeyDictionary
 
 from corelm.configs.speculation import Speculation
 from corelm.server.engine.sequence import SequenceState
-from corelm.server.engine.speculation.drafter import Costs, Drafts, moving_average
+from corelm.server.engine.speculation.costs import Costs, moving_average
+from corelm.server.engine.speculation.drafter import Drafts
 
 LEAST_RATE_BESIDE_A_MODEL = 0.75  # a draft model is right about this often
+HINT_MATCHES = (4, 3, 2)  # the lengths that are tried
 
 
 @dataclass
@@ -20,7 +22,7 @@ class History:
 
     def extend(self, tokens: Sequence[int]) -> None:
         new = tokens[len(self.text) :]
-        self.text += "".join(chr(token % sys.maxunicode) for token in new)
+        self.text += _as_text(new)
         for guessed, actual in zip(self.guess, new, strict=False):
             self.hit_rate = moving_average(self.hit_rate, guessed == actual, 0.75)
             if guessed != actual:
@@ -41,10 +43,20 @@ class PromptLookup:
             history = self._histories.setdefault(sequence, History())
             history.extend(sequence.tokens)
             history.guess, rate = self._look_up(history.text, sequence.tokens), history.hit_rate
-            length = sum(costs.gain(rate ** (i + 1)) > 0 for i in range(room))
+            length = sum(costs.gain(rate**depth, depth) > 0 for depth in range(1, room + 1))
             if rate >= self._least_rate and (draft := history.guess[:length]):
                 drafts[sequence] = draft
         return drafts
+
+    def hint(self, sequence: SequenceState, ahead: Sequence[int]) -> list[int]:
+        """One token or none, to follow the sequence and `ahead`. About half are right."""
+        history = self._histories.setdefault(sequence, History())
+        history.extend(sequence.tokens)
+        ending = history.text[-max(HINT_MATCHES) :] + _as_text(ahead)
+        for length in HINT_MATCHES:
+            if (start := history.text.rfind(match := ending[-length:], 0, -1)) >= 0:
+                return [sequence.tokens[start + len(match)]]
+        return []
 
     def _look_up(self, text: str, tokens: Sequence[int]) -> list[int]:
         settings = self.settings
@@ -54,3 +66,7 @@ class PromptLookup:
                 # A match near the end means that the text repeats, so the guess repeats too.
                 return ([*tokens[start + length : start + length + count]] * count)[:count]
         return []
+
+
+def _as_text(tokens: Sequence[int]) -> str:
+    return "".join(chr(token % sys.maxunicode) for token in tokens)

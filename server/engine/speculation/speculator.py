@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 
 from corelm.configs.engine import BLOCK_SIZE, EngineConfig
 from corelm.configs.speculation import Speculation
@@ -16,9 +17,10 @@ from corelm.ops.formats.scanned_head import DRAFT_RULE, ScannedHead
 from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation import draft_plan
+from corelm.server.engine.speculation.costs import Arithmetic, Costs
 from corelm.server.engine.speculation.draft_cache import DraftCache, OwnCache, SharedCache
 from corelm.server.engine.speculation.draft_model import ModelDrafter
-from corelm.server.engine.speculation.drafter import Costs, Drafter
+from corelm.server.engine.speculation.drafter import Drafter
 from corelm.server.engine.speculation.lookup import PromptLookup
 from corelm.server.text.tokenizer import Tokenizer
 
@@ -30,8 +32,10 @@ class Speculator:
 
     def __init__(self, settings: EngineConfig) -> None:
         self.settings = speculation = Speculation.of(settings.speculative_config or {})
-        self.drafters: list[Drafter] = [PromptLookup(speculation)]
-        self.costs, self._drafting_seconds = Costs(), 0.0
+        self._lookup = PromptLookup(speculation)
+        self.drafters: list[Drafter] = [self._lookup]
+        self._arithmetic, self._drafting_seconds = Arithmetic(), 0.0
+        self._costs_of = cache(partial(Costs, arithmetic=self._arithmetic))  # so many sequences
         self._plan = draft_plan.plan_draft(settings, speculation) if speculation.has_model else None
         self.memory = draft_plan.added_memory(self._plan, speculation) if self._plan else NOTHING
 
@@ -46,9 +50,9 @@ class Speculator:
         slots = draft_plan.DRAFT_SLOTS if plan.sizes.state else 0
         pages = None if self.settings.model else served.cache.pages
         own = start_model(replace(plan, cache=served.cache._replace(slots=slots, pages=pages)))
-        cache: DraftCache = OwnCache(slots)
+        draft_cache: DraftCache = OwnCache(slots)
         if not self.settings.model:
-            cache = SharedCache(states)
+            draft_cache = SharedCache(states)
             for ours, theirs in zip(own.walk(), model.walk(), strict=True):
                 if ours.cache_spec:
                     ours.cache = theirs.cache
@@ -57,29 +61,36 @@ class Speculator:
         runner = Runner(own)
         if runner.replayer:
             runner.replayer.record(0)  # else the first guess would seem slow
-        self.drafters.append(ModelDrafter(runner, cache, served.config.vocab_size))
+        size = plan.sizes.weights / (served.sizes.weights - self.memory.weights)
+        hints = None if slots else self._lookup  # a state could not forget a wrong one
+        self.drafters.append(
+            ModelDrafter(runner, draft_cache, served.config.vocab_size, size, hints)
+        )
 
-    def draft(self, running: list[SequenceState], prefill_speed: float) -> None:
+    def draft(self, running: list[SequenceState]) -> None:
         """Gives a draft, maybe an empty one, to each sequence that has got new tokens."""
         started, due = time.perf_counter(), [s for s in running if s.unplanned]
-        self.costs.prepare(max(1, len(running)), prefill_speed)
         # During a prefill, the step's tokens are better spent on that.
         is_decoding = all(sequence.uncomputed == 1 for sequence in running)
-        rooms = {s: room for s in due if is_decoding and (room := self._room(s)) > 0}
+        costs = self._costs_of(len(running))
+        may_draft = is_decoding and costs.plain_seconds
+        rooms = {s: room for s in due if may_draft and (room := self._room(s)) > 0}
         drafts: dict[SequenceState, list[int]] = {}
         for drafter in self.drafters:
             if open_rooms := {s: room for s, room in rooms.items() if s not in drafts}:
-                drafts |= drafter.draft(open_rooms, self.costs)
+                drafts |= drafter.draft(open_rooms, costs)
         for sequence in due:
             sequence.plan(drafts.get(sequence, []))
         self._drafting_seconds = time.perf_counter() - started
 
     def record(self, jobs: Mapping[SequenceState, Job], seconds: float) -> None:
-        rows = [len(job.chunk.token_ids) for job in jobs.values()]
-        if sum(rows) == sum(len(job.allowed) for job in jobs.values()):
+        rows = sum(len(job.chunk.token_ids) for job in jobs.values())
+        is_prefill = rows != sum(len(job.allowed) for job in jobs.values())
+        self._arithmetic.record(seconds, rows, is_prefill)
+        if not is_prefill:
+            lengths = [len(job.draft) for job in jobs.values()]
             tokens = sum(len(job.token_ids) for job in jobs.values())
-            means = sum(rows) / len(jobs), max(1, tokens / len(jobs))
-            self.costs.record(seconds, self._drafting_seconds, *means)
+            self._costs_of(len(jobs)).record(seconds, self._drafting_seconds, lengths, tokens)
 
     def _room(self, sequence: SequenceState) -> int:
         """A draft stays within the reply's length, and within the blocks that the sequence has."""

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from corelm import SamplingParams, StartError, StructuredOutputsParams
+from corelm.server.engine.speculation.costs import Costs
 from corelm.server.engine.speculation.draft_model import ModelDrafter
-from corelm.server.engine.speculation.drafter import Costs
 from tests.checkpoints import (
     TINY_BLOCK_BYTES,
     eager,
@@ -43,10 +43,10 @@ CASES = {
 def fixed_costs(monkeypatch):
     """A row costs a fifteenth of a step, and drafting nothing, whatever the real times."""
 
-    def prepare(costs, sequences, prefill_speed):
-        costs.token_seconds, costs.row_seconds = 1000 / sequences, 200 / 3
+    def gain(costs, chance, depth):
+        return chance * 1000 / costs.sequences - 200 / 3
 
-    monkeypatch.setattr(Costs, "prepare", prepare)
+    monkeypatch.setattr(Costs, "gain", gain)
 
 
 def add_noise(weights):
@@ -152,6 +152,16 @@ def test_a_draft_model_with_the_same_weights_is_always_right(tmp_path, model_typ
         llm.generate(prompts, params)
     drafted, right = drafted_and_right(llm._engine)
     assert drafted == right > 200
+
+
+def test_right_hints_save_steps_of_the_draft_model_and_change_no_guess(tiny, monkeypatch):
+    steps, guess = [], ModelDrafter._guess
+    monkeypatch.setattr(ModelDrafter, "_guess", lambda *args: steps.append(1) or guess(*args))
+    llm = guessing_llm(tiny, {"model": str(tiny)})
+    params = SamplingParams(max_tokens=200, seed=1, frequency_penalty=0.3, allowed_token_ids=FEW)
+    llm.generate(PROMPTS[0], params)
+    drafted, right = drafted_and_right(llm._engine)
+    assert drafted == right > 1.1 * len(steps)
 
 
 @pytest.mark.parametrize("sizes", [(300, 400), (400, 300)])
