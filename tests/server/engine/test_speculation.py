@@ -154,14 +154,18 @@ def test_a_draft_model_with_the_same_weights_is_always_right(tmp_path, model_typ
     assert drafted == right > 200
 
 
-def test_right_hints_save_steps_of_the_draft_model_and_change_no_guess(tiny, monkeypatch):
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_text"])
+def test_hints_save_steps_and_change_no_guess(tmp_path, model_type, monkeypatch):
+    """A recurrent draft model must take none."""
     steps, guess = [], ModelDrafter._guess
     monkeypatch.setattr(ModelDrafter, "_guess", lambda *args: steps.append(1) or guess(*args))
-    llm = guessing_llm(tiny, {"model": str(tiny)})
+    folder = write_tiny(tmp_path, model_type)
+    llm = guessing_llm(folder, {"model": str(folder)})
     params = SamplingParams(max_tokens=200, seed=1, frequency_penalty=0.3, allowed_token_ids=FEW)
     llm.generate(PROMPTS[0], params)
     drafted, right = drafted_and_right(llm._engine)
-    assert drafted == right > 1.1 * len(steps)
+    assert drafted == right > 100
+    assert drafted > 1.1 * len(steps) or model_type != "qwen3"
 
 
 @pytest.mark.parametrize("sizes", [(300, 400), (400, 300)])
