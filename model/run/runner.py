@@ -15,7 +15,7 @@ from corelm.model.run.replay import HeadInputs, Replayer
 from corelm.model.sampling.adjustments import NO_ADJUSTMENTS
 from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
 from corelm.model.sampling.sampler import Sampler
-from corelm.model.sampling.scores import Floats, Scores, score
+from corelm.model.sampling.scores import Floats, Scores
 from corelm.ops.runtime.recording import as_tensor
 from corelm.ops.sampler import NO_TOKEN, Draw
 from corelm.ops.vocabulary import NO_MASK
@@ -132,7 +132,7 @@ def _stacked(masks: list[Bitmask | None], default: Bitmask) -> Tensor:
 def _take_results(rows: list[Row], tokens: list[int], logits: Floats) -> None:
     """`logits` are whole rows if any row needs scores."""
     for place, (job, index, is_target) in enumerate(rows):
-        params, token = job.sampler.params, tokens[place]
+        params, score, token = job.sampler.params, job.sampler.score, tokens[place]
         follows_wrong_guess = not is_target and index and job.token_ids != job.draft[:index]
         if job.failed or follows_wrong_guess:
             continue

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from corelm.configs.sampling import SamplingParams
 from corelm.model.sampling.adjustments import NO_ADJUSTMENTS, Adjustments, Table
+from corelm.model.sampling.scores import Floats, Scores, score
 from corelm.ops.sampler import mix
 
 MOST_CANDIDATES = 128  # past this, the full head is as quick as a search
@@ -50,6 +51,9 @@ class Sampler:
         if self._adjusts:
             table = self._adjustments.table(ahead if self._penalizes else ())
         return (*self._settings, position, len(table)), table
+
+    def score(self, logits: Floats, token_id: int, alternatives: int) -> Scores:
+        return score(logits, token_id, alternatives)
 
     def accept(self, token_ids: Sequence[int]) -> None:
         if self._penalizes:

@@ -22,7 +22,7 @@ from corelm.server.engine.speculation.lookup import PromptLookup
 MOST_PENDING = 12  # known tokens that are read along with the first guess; more are read before it
 CATCH_UP_TOKENS = 256  # in one step, so that a long prompt causes no long pause
 MARGIN = 1.2  # by which the expected gain of a first guess must exceed its cost
-# While drafting does not pay, this share of the time goes to guesses that tell if it would again.
+# While drafting does not pay, guesses that tell if it would again may lose this share of the time.
 PROBING_SHARE = 0.01
 HOPED_RATE = 0.9
 
@@ -60,16 +60,18 @@ class ModelDrafter:
         self._samplers: WeakKeyDictionary[SequenceState, GuessingSampler] = WeakKeyDictionary()
         # The time of its step over that of a plain one, which varies little with the batch.
         self._relative_cost = self._relative_size = relative_size
-        self._probe_in = 0.0  # seconds
+        self._idle_seconds = 0.0  # since it last drafted
+        self._catch_up_seconds = 0.0  # when it did
 
     def draft(self, rooms: Mapping[SequenceState, int], costs: Costs) -> Drafts:
         self.acceptance.learn(rooms)
-        self._probe_in -= costs.plain_seconds
+        self._idle_seconds += costs.plain_seconds
         if not self._is_worth_starting(len(rooms), costs):
             return {}
-        started = time.perf_counter()
+        started, self._idle_seconds = time.perf_counter(), 0
         with self.cache.places(list(rooms)) as places:
             self._catch_up(places)
+            self._catch_up_seconds = time.perf_counter() - started
             attempts = [
                 Attempt(sequence, place, rooms[sequence], self._sampler(sequence))
                 for sequence, place in places.items()
@@ -81,16 +83,16 @@ class ModelDrafter:
         for attempt in attempts:
             self.acceptance.expect(attempt.sequence, attempt.guesses)
             self.cache.keep_guesses(attempt.sequence, attempt.sampler.guesses[:-1])
-        self._probe_in = (time.perf_counter() - started) / PROBING_SHARE
         return {attempt.sequence: attempt.draft for attempt in attempts}
 
     def _is_worth_starting(self, sequences: int, costs: Costs) -> bool:
-        def pays(rate: float, relative_cost: float) -> bool:
-            return sequences * costs.gain(rate, 1) > relative_cost * costs.plain_seconds
+        def loss(rate: float, relative_cost: float) -> float:
+            return relative_cost * costs.plain_seconds - sequences * max(0, costs.gain(rate, 1))
 
-        could_pay = pays(HOPED_RATE, min(self._relative_cost, self._relative_size))
-        is_probe = could_pay and self._probe_in <= 0
-        return is_probe or pays(self.acceptance.rate, MARGIN * self._relative_cost)
+        expected = loss(self.acceptance.rate, MARGIN * self._relative_cost)
+        could_pay = loss(HOPED_RATE, min(self._relative_cost, self._relative_size)) < 0
+        is_probe_due = expected + self._catch_up_seconds <= PROBING_SHARE * self._idle_seconds
+        return expected < 0 or (could_pay and is_probe_due)
 
     def _guess(self, attempts: list[Attempt], costs: Costs) -> list[Attempt]:
         """One step of the draft model. Returns the attempts that go on."""

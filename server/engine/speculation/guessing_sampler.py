@@ -3,8 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from corelm.model.sampling.adjustments import Table
 from corelm.model.sampling.sampler import Sampler
+from corelm.model.sampling.scores import Floats, Score, Scores
+
+LIKELY_WITHIN = 6  # of the largest logit
 
 
 class GuessingSampler(Sampler):
@@ -24,6 +29,12 @@ class GuessingSampler(Sampler):
         if len(table):
             table = table[table[:, 0] < self.vocab_size]
         return (*settings[:-1], len(table)), table
+
+    def score(self, logits: Floats, token_id: int, alternatives: int) -> Scores:
+        """Among the likely tokens only, and without a rank, which is enough for a confidence."""
+        best = logits.max()
+        total = np.exp(logits[logits >= best - LIKELY_WITHIN] - best).sum()
+        return Scores(Score(token_id, float(logits[token_id] - best - np.log(total)), 0), [])
 
     def accept(self, token_ids: Sequence[int]) -> None:
         self.guesses += token_ids
