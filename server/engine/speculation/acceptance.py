@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 
 from corelm.configs.sampling import SamplingParams
 from corelm.server.engine.sequence import SequenceState
-from corelm.server.engine.speculation.costs import moving_average
 
 CONFIDENCES = (0.15, 0.3, 0.5, 0.7, 0.9)  # the bounds between kinds of guess
+PRIOR_GUESSES = 4
 
 
 class Guess(NamedTuple):
@@ -21,18 +21,36 @@ class Guess(NamedTuple):
         return cls(token, (bisect(CONFIDENCES, probability), params.greedy))
 
 
+class Rate:
+    """A mean that starts from a prior worth a few guesses, and later covers the last `window`."""
+
+    def __init__(self, prior: float, window: int) -> None:
+        self.value, self._count, self._window = prior, PRIOR_GUESSES, window
+
+    def record(self, is_right: bool) -> None:
+        self._count = min(self._count + 1, self._window)
+        self.value += (is_right - self.value) / self._count
+
+
 class Acceptance:
     """A guess that was not worth checking is judged too, once the real token is known."""
 
     def __init__(self) -> None:
-        self.rate = 0.8  # of all guesses
-        self._rates: dict[tuple[int, bool], float] = {}
+        self._overall = Rate(0.8, window=16)
+        self._kinds = {
+            (level, is_greedy): Rate(0.5 + 0.48 * level / len(CONFIDENCES), window=50)
+            for level in range(len(CONFIDENCES) + 1)
+            for is_greedy in (False, True)
+        }
         self._open: WeakKeyDictionary[SequenceState, tuple[int, list[Guess]]] = WeakKeyDictionary()
+
+    @property
+    def rate(self) -> float:
+        return self._overall.value
 
     def chance(self, guess: Guess) -> float:
         """That it is right, if the guesses before it are."""
-        level, _ = guess.kind
-        return self._rates.get(guess.kind, 0.5 + 0.48 * level / len(CONFIDENCES))
+        return self._kinds[guess.kind].value
 
     def expect(self, sequence: SequenceState, guesses: list[Guess]) -> None:
         self._open[sequence] = len(sequence.tokens), guesses
@@ -44,7 +62,7 @@ class Acceptance:
                 guesses, sequence.tokens[start : start + len(guesses)], strict=False
             ):
                 is_right = guess.token == actual
-                self._rates[guess.kind] = moving_average(self.chance(guess), is_right, 0.98)
-                self.rate = moving_average(self.rate, is_right, 0.94)
+                self._kinds[guess.kind].record(is_right)
+                self._overall.record(is_right)
                 if not is_right:
                     break

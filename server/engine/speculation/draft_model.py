@@ -60,18 +60,22 @@ class ModelDrafter:
         self._samplers: WeakKeyDictionary[SequenceState, GuessingSampler] = WeakKeyDictionary()
         # The time of its step over that of a plain one, which varies little with the batch.
         self._relative_cost = self._relative_size = relative_size
-        self._idle_seconds = 0.0  # since it last drafted
-        self._catch_up_seconds = 0.0  # when it did
+        self._reading_seconds = 0.0  # for a token that it catches up on
+        self._probing_seconds = 0.0  # saved up since its last guess
 
     def draft(self, rooms: Mapping[SequenceState, int], costs: Costs) -> Drafts:
         self.acceptance.learn(rooms)
-        self._idle_seconds += costs.plain_seconds
-        if not self._is_worth_starting(len(rooms), costs):
+        self._probing_seconds += PROBING_SHARE * costs.plain_seconds
+        loss = _loss(self.acceptance.rate, MARGIN * self._relative_cost, len(rooms), costs)
+        hoped_cost = min(self._relative_cost, self._relative_size)
+        could_pay = _loss(HOPED_RATE, hoped_cost, len(rooms), costs) < 0
+        if loss > 0 and not (could_pay and loss <= self._probing_seconds):
             return {}
-        started, self._idle_seconds = time.perf_counter(), 0
         with self.cache.places(list(rooms)) as places:
+            unread = sum(len(s.tokens) - place.computed - 1 for s, place in places.items())
+            if loss > 0 and loss + unread * self._reading_seconds > self._probing_seconds:
+                return {}
             self._catch_up(places)
-            self._catch_up_seconds = time.perf_counter() - started
             attempts = [
                 Attempt(sequence, place, rooms[sequence], self._sampler(sequence))
                 for sequence, place in places.items()
@@ -79,20 +83,11 @@ class ModelDrafter:
             ]
             going = attempts
             while going:
-                going = self._guess(going, costs)
+                going, self._probing_seconds = self._guess(going, costs), 0
         for attempt in attempts:
             self.acceptance.expect(attempt.sequence, attempt.guesses)
             self.cache.keep_guesses(attempt.sequence, attempt.sampler.guesses[:-1])
         return {attempt.sequence: attempt.draft for attempt in attempts}
-
-    def _is_worth_starting(self, sequences: int, costs: Costs) -> bool:
-        def loss(rate: float, relative_cost: float) -> float:
-            return relative_cost * costs.plain_seconds - sequences * max(0, costs.gain(rate, 1))
-
-        expected = loss(self.acceptance.rate, MARGIN * self._relative_cost)
-        could_pay = loss(HOPED_RATE, min(self._relative_cost, self._relative_size)) < 0
-        is_probe_due = expected + self._catch_up_seconds <= PROBING_SHARE * self._idle_seconds
-        return expected < 0 or (could_pay and is_probe_due)
 
     def _guess(self, attempts: list[Attempt], costs: Costs) -> list[Attempt]:
         """One step of the draft model. Returns the attempts that go on."""
@@ -153,7 +148,10 @@ class ModelDrafter:
                 jobs.append(Job(chunk, self._sampler(sequence)))
                 place.computed, left = place.computed + len(tokens), left - len(tokens)
         if jobs:
+            started = time.perf_counter()
             self.runner.run(jobs)
+            each = (time.perf_counter() - started) / (CATCH_UP_TOKENS - left)
+            self._reading_seconds = timed_average(self._reading_seconds, each, 0.5)
 
     def _known(self, sequence: SequenceState, start: int, count: int = MOST_PENDING) -> list[int]:
         """A token that the draft model lacks is replaced."""
@@ -164,3 +162,8 @@ class ModelDrafter:
             self._samplers[sequence] = GuessingSampler(sequence.sampler, self.vocab_size)
         self._samplers[sequence].guesses = []
         return self._samplers[sequence]
+
+
+def _loss(rate: float, relative_cost: float, sequences: int, costs: Costs) -> float:
+    """The seconds that a first guess for each sequence loses, on average. Negative if it pays."""
+    return relative_cost * costs.plain_seconds - sequences * max(0, costs.gain(rate, 1))
