@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 LEAST_PREFILL = 16  # tokens; a shorter step may be bound by memory
-ASSUMED_ROWS = 4  # whose arithmetic fills a step, until a prefill has been timed
+ASSUMED_ROWS = 4  # a step is first taken to hold the arithmetic of at least so many rows
 LONGEST_STEP = 10  # with its drafting, in plain steps; any more is taken for a pause of the process
 
 
@@ -85,6 +85,7 @@ class Costs:
         """What checking that guess adds to a step. Up to half of its arithmetic hides behind the
         reading of the weights, until the rows before it fill most of the step."""
         step = self.plain_seconds
-        whole = self._arithmetic.seconds or step / max(ASSUMED_ROWS, self.sequences)
+        most = step / max(ASSUMED_ROWS, self.sequences)
+        whole = min(self._arithmetic.seconds or most, most)
         busy_share = depth * self.sequences * whole / step if step else 1
         return whole * min(1, max(0.5, 1.5 * busy_share))

@@ -1,5 +1,6 @@
 """Drafts with a smaller model, or a quantized copy, while its guesses are worth their cost."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ import numpy as np
 from corelm.model.run.batch import Chunk, Slots
 from corelm.model.run.runner import Job, Runner
 from corelm.model.sampling.bitmask import words
+from corelm.ops.sampler import NO_TOKEN
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation.acceptance import Acceptance, Guess
 from corelm.server.engine.speculation.costs import Costs, timed_average
@@ -18,13 +20,14 @@ from corelm.server.engine.speculation.draft_cache import DraftCache, Place, Plac
 from corelm.server.engine.speculation.drafter import Drafts
 from corelm.server.engine.speculation.guessing_sampler import GuessingSampler
 from corelm.server.engine.speculation.lookup import PromptLookup
+from corelm.server.engine.speculation.probing import ProbingBudget
 
 MOST_PENDING = 12  # known tokens that are read along with the first guess; more are read before it
 CATCH_UP_TOKENS = 256  # in one step, so that a long prompt causes no long pause
 MARGIN = 1.2  # by which the expected gain of a first guess must exceed its cost
-# While drafting does not pay, guesses that tell if it would again may lose this share of the time.
-PROBING_SHARE = 0.01
-HOPED_RATE = 0.9
+HOPED_RATE = 0.9  # unless drafting would pay at this rate, it is not even probed
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -55,27 +58,26 @@ class ModelDrafter:
     ) -> None:
         """`relative_size` is its weights' bytes over the served model's. With `hints`, the draft
         model speculates too: a right hint gives it two guesses in one step."""
-        self.runner, self.cache, self.hints, self.acceptance = runner, cache, hints, Acceptance()
+        self.runner, self.cache, self.hints = runner, cache, hints
+        self.acceptance, self.probing = Acceptance(), ProbingBudget()
         self.vocab_size = min(runner.model.lm_head.vocab_size, served_vocab_size)
         self._samplers: WeakKeyDictionary[SequenceState, GuessingSampler] = WeakKeyDictionary()
         # The time of its step over that of a plain one, which varies little with the batch.
         self._relative_cost = self._relative_size = relative_size
-        self._reading_seconds = 0.0  # for a token that it catches up on
-        self._probing_seconds = 0.0  # saved up since its last guess
+        self._has_failed = False
 
     def draft(self, rooms: Mapping[SequenceState, int], costs: Costs) -> Drafts:
         self.acceptance.learn(rooms)
-        self._probing_seconds += PROBING_SHARE * costs.plain_seconds
         loss = _loss(self.acceptance.rate, MARGIN * self._relative_cost, len(rooms), costs)
         hoped_cost = min(self._relative_cost, self._relative_size)
         could_pay = _loss(HOPED_RATE, hoped_cost, len(rooms), costs) < 0
-        if loss > 0 and not (could_pay and loss <= self._probing_seconds):
+        self.probing.save(costs.plain_seconds, is_drafting=loss <= 0)
+        if loss > 0 and not (could_pay and self.probing.affords(loss, 0)):
             return {}
         with self.cache.places(list(rooms)) as places:
-            unread = sum(len(s.tokens) - place.computed - 1 for s, place in places.items())
-            if loss > 0 and loss + unread * self._reading_seconds > self._probing_seconds:
+            if loss > 0 and not self.probing.affords(loss, _unread(places)):
                 return {}
-            self._catch_up(places)
+            self._catch_up(places, is_probe=loss > 0)
             attempts = [
                 Attempt(sequence, place, rooms[sequence], self._sampler(sequence))
                 for sequence, place in places.items()
@@ -83,7 +85,9 @@ class ModelDrafter:
             ]
             going = attempts
             while going:
-                going, self._probing_seconds = self._guess(going, costs), 0
+                going = self._guess(going, costs)
+        if attempts and loss > 0:
+            self.probing.spend(loss)
         for attempt in attempts:
             self.acceptance.expect(attempt.sequence, attempt.guesses)
             self.cache.keep_guesses(attempt.sequence, attempt.sampler.guesses[:-1])
@@ -109,14 +113,18 @@ class ModelDrafter:
     def _extend(self, attempt: Attempt, job: Job, costs: Costs) -> bool:
         """Adds the job's guesses while they are worth checking. Returns whether more may follow."""
         for token, scores in zip(job.token_ids, job.scores, strict=True):
-            if token >= self.vocab_size:
-                return False
             guess = Guess.of(token, math.exp(scores.chosen.logprob), job.sampler.params)
             attempt.guesses.append(guess)
-            if attempt.gain(chance := self.acceptance.chance(guess), costs) <= 0:
+            chance = self.acceptance.chance(guess)
+            if token >= self.vocab_size or attempt.gain(chance, costs) <= 0:
                 return False
             attempt.draft.append(token)
             attempt.chance *= chance
+        if job.failed:
+            attempt.guesses.append(Guess.of(NO_TOKEN, 0, job.sampler.params))  # a wrong one
+            if not self._has_failed:
+                logger.warning("The draft model's logits are not finite: it may be damaged.")
+            self._has_failed = True
         return not job.failed and len(attempt.draft) < attempt.room
 
     def _job(self, attempt: Attempt, takes_hint: bool) -> Job:
@@ -139,7 +147,7 @@ class ModelDrafter:
             allowed = np.resize(allowed, words(self.runner.model.lm_head.vocab_size))
         return Job(chunk, attempt.sampler, tokens[1:], hint, [allowed] * (1 + len(hint)))
 
-    def _catch_up(self, places: Places) -> None:
+    def _catch_up(self, places: Places, is_probe: bool) -> None:
         jobs, left = [], CATCH_UP_TOKENS
         for sequence, place in places.items():
             if left and (behind := len(sequence.tokens) - place.computed) > MOST_PENDING:
@@ -150,8 +158,10 @@ class ModelDrafter:
         if jobs:
             started = time.perf_counter()
             self.runner.run(jobs)
-            each = (time.perf_counter() - started) / (CATCH_UP_TOKENS - left)
-            self._reading_seconds = timed_average(self._reading_seconds, each, 0.5)
+            seconds = time.perf_counter() - started
+            self.probing.record_reading(seconds, CATCH_UP_TOKENS - left)
+            if is_probe:
+                self.probing.spend(seconds)
 
     def _known(self, sequence: SequenceState, start: int, count: int = MOST_PENDING) -> list[int]:
         """A token that the draft model lacks is replaced."""
@@ -167,3 +177,9 @@ class ModelDrafter:
 def _loss(rate: float, relative_cost: float, sequences: int, costs: Costs) -> float:
     """The seconds that a first guess for each sequence loses, on average. Negative if it pays."""
     return relative_cost * costs.plain_seconds - sequences * max(0, costs.gain(rate, 1))
+
+
+def _unread(places: Places) -> int:
+    """The tokens that need catching up on."""
+    behind = (len(sequence.tokens) - place.computed for sequence, place in places.items())
+    return sum(count for count in behind if count > MOST_PENDING)

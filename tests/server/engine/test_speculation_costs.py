@@ -37,7 +37,6 @@ def test_it_speculates_after_a_prompt_of_one_token():
 def test_rows_that_cost_more_than_in_prefill_are_measured():
     """As with experts, where each row reads weights of its own."""
     costs, arithmetic = after_prefill(0.1)
-    assert costs.gain(1, 1) < 0  # nothing is timed yet
     run(costs, arithmetic, lambda rows: 0.6 + 0.4 * rows, steps=300)
     assert costs.plain_seconds == pytest.approx(1, rel=0.15)
     assert costs.gain(0.25, 1) < 0 < costs.gain(0.5, 1)
