@@ -4,16 +4,18 @@
 
 #include "matmul/matrix.h"
 #include "quantized/matrix_unit.h"
-#include "quantized/nibbles.h"
+#include "quantized/quantized.h"
+#include "quantized/scaled_sums.h"
 #include "registry.h"
-
-namespace {
 
 #ifdef CORELM_QUAD_DOT
 constexpr bool kMultipliesNibbles = false;
 #else
+#include "quantized/nibbles.h"
 constexpr bool kMultipliesNibbles = true;
 #endif
+
+namespace {
 
 ALWAYS_INLINE inline void multiply_bytes(const ScaledSums& sums, const int8_t* x, int rows,
                                          auto& lines, int count) {
