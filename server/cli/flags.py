@@ -45,7 +45,8 @@ def engine_parser(prog: str, description: str, serves: bool = False) -> Parser:
     about = f"hub name or folder; default: {DEFAULT_MODEL}"
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help=about)
     parser.add_argument("--model", help="the same, as a flag")
-    parser.add_argument("--config", metavar="FILE", help="YAML with flags; the command line wins")
+    about = "YAML with flags; a later file wins, and the command line wins over all"
+    parser.add_argument("--config", action="append", metavar="FILE", help=about)
     parser.add_settings("engine", EngineConfig, without=[] if serves else ["served_model_name"])
     return parser
 

@@ -75,17 +75,18 @@ def parse_command_line(parser: argparse.ArgumentParser, argv: Sequence[str]) -> 
     _add_flags(parser)
     argv = _merge_dotted_flags(parser, argv)
     flags = parser.parse_args(argv)
-    if flags.config is not None:
-        if not flags.config:  # the file that was meant may hold the API key
+    names_model, words = flags.model_tag and not flags.model, list[str]()
+    for name in flags.config or ():
+        if not name:  # the file that was meant may hold the API key
             parser.error("--config is empty: name a file, or leave it out")
         try:
-            words = config_file_words(Path(flags.config).expanduser(), parser)
-            from_file = parser.parse_args(words)
+            # The second word keeps a list in the file from taking in the command line's model.
+            words += [*config_file_words(Path(name).expanduser(), parser), f"--config={name}"]
+            flags = parser.parse_args([*words, *argv])
         except StartError as error:
-            raise StartError(f"{flags.config}: {error}") from error
-        if flags.model_tag and not flags.model:
-            from_file.model = None  # the command line's model wins
-        flags = parser.parse_args(argv, namespace=from_file)
+            raise StartError(f"{name}: {error}") from error
+    if names_model:
+        flags.model = None  # the command line's model wins
     _review_flags(flags)
     return flags
 

@@ -219,3 +219,12 @@ def test_cors_and_root_path():
 
 def test_presets_parse():
     assert PRESETS and all(settings("--config", preset).enforce_eager for preset in PRESETS)
+
+
+def test_a_second_config_file_adds_to_the_first(tmp_path):
+    (tmp_path / "a.yaml").write_text("seed: 1\nthreads: 1\nport: 1\napi-key: [k1, k2]")
+    (tmp_path / "b.yaml").write_text("seed: 2\nthreads: 2\nserved-model-name: [x]")
+    words = ["m", f"--config={tmp_path}/a.yaml", "--threads=3", f"--config={tmp_path}/b.yaml"]
+    api = api_config(parse_flags(serve_parser(), words))
+    assert (api.api_key, api.port) == (["k1", "k2"], 1)
+    assert settings(*words) == EngineConfig(model="m", seed=2, threads=3, served_model_name=["x"])
