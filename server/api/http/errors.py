@@ -97,4 +97,4 @@ def _explain(problems: Sequence[Any]) -> RequestError:
         return RequestError(f"{'.'.join(path)}: {message}", path[0])
     if problem["type"] == "value_error":
         return RequestError(message, message.split()[0])
-    return RequestError("send a JSON object, with Content-Type: application/json")
+    return RequestError("send a JSON object")

@@ -1,14 +1,15 @@
-"""Runs before every route: gives the request an id, and checks the API key and the limits."""
+"""Runs before every route: gives the request an id, and checks its sender and the limits."""
 
 import uuid
 from contextlib import ExitStack, suppress
 
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corelm.configs.api import ApiConfig
 from corelm.configs.errors import RequestError
-from corelm.server.api.http.auth import check_api_key
+from corelm.server.api.http.auth import authenticate, check_origin
 from corelm.server.api.http.body_limits import read_body
 from corelm.server.api.http.errors import ErrorResponse
 from corelm.server.api.http.queue_limits import QueueLimits
@@ -18,7 +19,7 @@ class RequestMiddleware:
     def __init__(self, app: ASGIApp, settings: ApiConfig, queue_limits: QueueLimits) -> None:
         self.app = app
         self.queue_limits = queue_limits
-        self.api_keys = settings.api_key
+        self.api_keys, self.allowed_origins = settings.api_key, settings.allowed_origins
         self.returns_id = settings.enable_request_id_headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,13 +41,20 @@ class RequestMiddleware:
 
         with ExitStack() as held, suppress(ClientDisconnect):
             try:
-                if self.api_keys:
-                    check_api_key(request, self.api_keys)
+                state.tenant = self._tenant(request)
                 if request.method == "POST":
                     state.ticket = held.enter_context(self.queue_limits.ticket())
                     body = await read_body(request, state.ticket)
                     unread.append({"type": "http.request", "body": body})
+                    # No route takes anything else, and `curl -d` calls its JSON a form.
+                    MutableHeaders(scope=scope)["content-type"] = "application/json"
             except RequestError as error:
                 return await ErrorResponse(error)(scope, receive, labelled)
             await self.app(scope, replayed, labelled)
         return None
+
+    def _tenant(self, request: Request) -> str:
+        if self.api_keys:
+            return authenticate(request, self.api_keys)
+        check_origin(request, self.allowed_origins)
+        return ""

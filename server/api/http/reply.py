@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
+from dataclasses import replace
 from typing import ClassVar
 
 from fastapi import Response
@@ -68,6 +69,9 @@ class Reply(Response):
             else:
                 await (await self._whole(ticket))(scope, receive, send)
 
+        if tenant := scope["state"]["tenant"]:  # a hit would tell one what another has sent
+            salt = tenant + (self.request.cache_salt or "")
+            self.request = replace(self.request, cache_salt=salt)
         ticket: Ticket = scope["state"]["ticket"]
         ticket.charge(_waiting_bytes(self.request))
         self.request_id = scope["state"].get("given_id") or self.request_id or scope["state"]["id"]

@@ -113,3 +113,47 @@ def test_cors_and_request_ids(guarded, client):
     headers = {"authorization": "Bearer other", "x-request-id": "abc"}
     response = guarded.post("/v1/completions", json={"prompt": "a"}, headers=headers)
     assert (response.json()["id"], response.headers["x-request-id"]) == ("cmpl-abc", "abc")
+
+
+def test_each_key_has_its_own_prefixes(guarded):
+    def cached(key, **salt):
+        body = {"prompt": "a secret " * 10, "max_tokens": 1} | salt
+        usage = guarded.post("/v1/completions", json=body, headers=key).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    first, second = {"authorization": "Bearer k123"}, {"authorization": "Bearer other"}
+    assert [cached(first), cached(second), cached(second, cache_salt="s")] == [0, 0, 0]
+    assert [cached({"x-api-key": "k123"}), cached(second)] == [64, 64]
+
+
+@pytest.mark.parametrize(
+    ("origin", "kind", "status"),
+    [
+        ("http://rebound.example:8000", "application/json", 403),
+        ("https://localhost.evil.example.", "application/json", 403),
+        ("http://127.0.0.1.xn--p1ai", "application/json", 403),
+        ("null", "application/json", 403),
+        ("http://203.0.113.9", "text/plain", 403),
+        ("http://localhost:3000", "application/x-www-form-urlencoded", 403),
+        ("http://127.0.0.1:8000", "application/json", 200),
+        ("http://[::ffff:127.0.0.1]:8000", "application/json; charset=utf-8", 200),
+        ("http://localhost:5173", "application/json", 200),
+        ("http://laptop.local:8000", "application/json", 200),
+        ("app://editor.example", "application/json", 200),
+        (None, "application/x-www-form-urlencoded", 200),
+        (None, None, 200),
+    ],
+)
+def test_without_a_key_other_sites_are_refused(client, origin, kind, status):
+    host = origin.partition("://")[2] if origin else "any.example"
+    headers = {"host": host, "origin": origin, "content-type": kind}
+    headers = {name: value for name, value in headers.items() if value}
+    response = client.post("/tokenize", content='{"prompt": "a"}', headers=headers)
+    assert response.status_code == status
+    assert ("--allowed-origins" in response.text) == (status == 403)
+
+
+def test_an_allowed_origin_needs_no_key(tiny):
+    with threaded_server(tiny, {"allowed_origins": ["http://app.example"]}) as client:
+        for origin, status in (("http://app.example", 200), ("http://other.example", 403)):
+            assert client.get("/v1/models", headers={"origin": origin}).status_code == status
