@@ -12,7 +12,9 @@ from corelm.configs.errors import RequestError
 from corelm.server.api.http.auth import authenticate, check_origin
 from corelm.server.api.http.body_limits import read_body
 from corelm.server.api.http.errors import ErrorResponse
-from corelm.server.api.http.queue_limits import QueueLimits
+from corelm.server.api.http.queue_limits import QueueLimits, Ticket
+
+SLICE_BYTES = 64 << 10
 
 
 class RequestMiddleware:
@@ -37,7 +39,10 @@ class RequestMiddleware:
             if self.returns_id and message["type"] == "http.response.start":
                 label = b"x-request-id", state.id.encode("latin-1")
                 message = {**message, "headers": [*message["headers"], label]}
-            await send(message)
+            if message["type"] == "http.response.body" and "ticket" in scope["state"]:
+                await _send_body(send, message, state.ticket)
+            else:
+                await send(message)
 
         with ExitStack() as held, suppress(ClientDisconnect):
             try:
@@ -58,3 +63,13 @@ class RequestMiddleware:
             return authenticate(request, self.api_keys)
         check_origin(request, self.allowed_origins)
         return ""
+
+
+async def _send_body(send: Send, message: Message, ticket: Ticket) -> None:
+    """uvicorn buffers whatever it is given, and waits for the reader before it takes more."""
+    body = message.get("body", b"")
+    with ticket.holding(len(body)):
+        for start in range(0, len(body), SLICE_BYTES):
+            await send({**message, "body": body[start : start + SLICE_BYTES], "more_body": True})
+        if not message.get("more_body"):
+            await send({**message, "body": b""})

@@ -1,5 +1,9 @@
-"""The queue's limits: how many requests may be open, and how much memory they may hold."""
+"""The queue's limits: how many requests may be open, and how much memory they may hold.
 
+A request holds its memory until its last byte is sent. Only one that has not begun is refused.
+"""
+
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,7 +12,9 @@ from corelm.configs.machine import MIB
 
 LEAST_BYTES = 64 * MIB  # the memory plan counts this as scratch
 MOST_BYTES = 4096 * MIB
-ARRIVALS_SHARE = 0.75  # of the memory, for new requests; the rest is for replies that are under way
+# Of the memory: replies wait beyond the first share, and new requests are refused beyond the
+# second. The rest is kept for the oldest growing reply, so that one can always end.
+GROWTH_SHARE, ARRIVALS_SHARE = 0.5, 0.75
 
 
 class QueueLimits:
@@ -19,6 +25,13 @@ class QueueLimits:
         self.most_bytes = min(LEAST_BYTES + spare_bytes, MOST_BYTES)
         self.requests = self.bytes = 0
         self.closed_because = ""
+        self.growing: dict[Ticket, None] = {}  # oldest first
+        self.has_freed = asyncio.Event()
+
+    @property
+    def most_growth(self) -> int:
+        """What one ticket may take by `grow_to`."""
+        return int(self.most_bytes * (1 - ARRIVALS_SHARE))
 
     @contextmanager
     def ticket(self) -> Iterator["Ticket"]:
@@ -36,6 +49,9 @@ class QueueLimits:
         finally:
             self.requests -= 1
             self.bytes -= ticket.bytes
+            self.growing.pop(ticket, None)
+            self.has_freed.set()
+            self.has_freed.clear()
 
 
 class Ticket:
@@ -43,18 +59,42 @@ class Ticket:
 
     def __init__(self, queue_limits: QueueLimits) -> None:
         self.queue_limits = queue_limits
-        self.bytes = 0
+        self.bytes = self._grown = 0
 
-    def charge(self, size: int, is_under_way: bool = False) -> None:
-        """Counts memory that the request is about to take, or refuses the request."""
-        room = int(self.queue_limits.most_bytes * (1 if is_under_way else ARRIVALS_SHARE))
+    def count(self, size: int) -> None:
+        """For memory that has been taken already."""
+        self.bytes += size
+        self.queue_limits.bytes += size
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        self.count(size)
+        try:
+            yield
+        finally:
+            self.count(-size)
+
+    def charge(self, size: int) -> None:
+        """Counts memory that a new request is about to take, or refuses the request."""
+        room = int(self.queue_limits.most_bytes * ARRIVALS_SHARE)
         if self.bytes + size > room:
             raise RequestError(
                 f"this request needs over {room // MIB} MiB, all that is set aside for requests: "
-                "split it, lower n or logprobs, or give the server more memory",
+                "split it, lower n, logprobs or max_tokens, or give the server more memory",
                 status=413,
             )
         if self.queue_limits.bytes + size > room:
             raise RequestError("the queue's memory is full: retry", status=429)
-        self.bytes += size
-        self.queue_limits.bytes += size
+        self.count(size)
+
+    async def grow_to(self, size: int) -> None:
+        """Waits until the reply may hold so much beyond what it was charged."""
+        limits, more = self.queue_limits, size - self._grown
+        if more <= 0:
+            return
+        limits.growing[self] = None
+        room = limits.most_bytes * GROWTH_SHARE
+        while limits.bytes + more > room and next(iter(limits.growing)) is not self:
+            await limits.has_freed.wait()
+        self._grown = size
+        self.count(more)

@@ -15,12 +15,10 @@ from corelm.server.api.http.errors import ErrorResponse
 from corelm.server.api.http.event_stream import EventStream
 from corelm.server.api.http.json_response import json_response
 from corelm.server.api.http.queue_limits import Ticket
+from corelm.server.api.http.reply_memory import UNREAD_BYTES, WholeReplyMemory, waiting_bytes
 from corelm.server.api.http.service import Service
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.schema import Json
-
-# Estimates of memory, for the queue's limit. A score's includes its JSON.
-CHOICE_BYTES, TOKEN_BYTES, EVENT_BYTES, SCORE_BYTES = 8192, 48, 512, 512
 
 
 class Reply(Response):
@@ -65,7 +63,7 @@ class Reply(Response):
 
         async def respond() -> None:
             if self.is_streamed:
-                await self._stream(EventStream(send, self.names_events))
+                await self._stream(EventStream(send, self.names_events), ticket)
             else:
                 await (await self._whole(ticket))(scope, receive, send)
 
@@ -73,7 +71,7 @@ class Reply(Response):
             salt = tenant + (self.request.cache_salt or "")
             self.request = replace(self.request, cache_salt=salt)
         ticket: Ticket = scope["state"]["ticket"]
-        ticket.charge(_waiting_bytes(self.request))
+        ticket.charge(waiting_bytes(self.request))
         self.request_id = scope["state"].get("given_id") or self.request_id or scope["state"]["id"]
         await _first_of(respond, client_leaves)
 
@@ -92,31 +90,28 @@ class Reply(Response):
 
     async def _whole(self, ticket: Ticket) -> Response:
         events: list[Event] = []
+        memory = WholeReplyMemory(ticket, self.request, self.service.validator.max_len)
+        self.request = memory.request
 
         async def keep(event: Event) -> None:
-            per_token = _scores_bytes(self.request.params.logprobs)
-            ticket.charge(EVENT_BYTES + per_token * len(event.scores), is_under_way=True)
+            await memory.add(event)
             events.append(event)
 
+        await memory.start()
         if error := await self._generate(keep):
             return ErrorResponse(error)
         return await asyncio.to_thread(lambda: json_response(self.whole(events)))
 
-    async def _stream(self, stream: EventStream) -> None:
+    async def _stream(self, stream: EventStream, ticket: Ticket) -> None:
+        async def write(event: Event) -> None:
+            with ticket.holding(UNREAD_BYTES):  # others see this only if the write has to wait
+                await stream.write(self.frames(event))
+
         await stream.start()
         await stream.write(self.opening())
-        error = await self._generate(lambda event: stream.write(self.frames(event)))
+        error = await self._generate(write)
         await stream.write(self.closing(error))
         await stream.end()
-
-
-def _waiting_bytes(request: EngineRequest) -> int:
-    per_token = TOKEN_BYTES + _scores_bytes(request.params.prompt_logprobs)
-    return request.params.n * sum(CHOICE_BYTES + per_token * len(ids) for ids in request.prompts)
-
-
-def _scores_bytes(alternatives: int | None) -> int:
-    return 0 if alternatives is None else SCORE_BYTES * (1 + alternatives)
 
 
 async def _first_of(*jobs: Callable[[], Awaitable[None]]) -> None:

@@ -89,9 +89,9 @@ class Scheduler(Generic[S]):
         self._blocked.clear()
 
     def hold(self, owner: Hashable, is_held: bool) -> None:
-        """A held request computes nothing, and is the first to be preempted."""
+        """A held request computes nothing, and is the first to lose its seats and its blocks."""
         if share := self.shares.get(owner):
-            share.is_held = is_held
+            share.is_held, self._seated = is_held, []
             self._blocked.clear()
 
     def usage(self) -> float:

@@ -23,12 +23,19 @@ class Share(Generic[S]):
 
 
 def divide_seats(shares: Collection[Share[S]], seats: int) -> list[Share[S]]:
-    """Evenly, as far as each has sequences. Returns those that got any: the oldest."""
-    seated = list(islice(shares, seats))
-    for index, share in enumerate(sorted(seated, key=len)):
-        share.seats = min(len(share), seats // (len(seated) - index))
+    """Evenly among the oldest, as far as each has sequences. Held ones keep only seats that no
+    other wants. Returns those that have a seat, or a sequence that must give one up."""
+    active = list(islice((share for share in shares if not share.is_held), seats))
+    for share in shares:
+        share.seats = 0
+    for index, share in enumerate(sorted(active, key=len)):
+        share.seats = min(len(share), seats // (len(active) - index))
         seats -= share.seats
-    return seated
+    for share in shares:
+        if share.is_held:
+            share.seats = min(len(share.running), seats)
+            seats -= share.seats
+    return [share for share in shares if share.seats or share.running]
 
 
 def first_to_yield(shares: Sequence[Share[S]]) -> Share[S]:

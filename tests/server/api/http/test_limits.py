@@ -148,7 +148,7 @@ def test_the_queues_memory(tiny, slow_steps):
             wait_until(lambda: scheduler.running)
             client.refusal(COMPLETIONS, 429, prompt="a", n=64)
         wait_until(lambda: not queue_limits.bytes)
-        # A reply that is kept whole counts as it grows. A stream keeps nothing.
+        # A reply that is kept whole must fit. A stream keeps nothing.
         growing = {"prompt": "a", "n": 32, "logprobs": 20, "max_tokens": 4, "ignore_eos": True}
         client.refusal(COMPLETIONS, 413, **growing)
         assert len(client.chunks(COMPLETIONS, **growing)) == 128
