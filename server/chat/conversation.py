@@ -54,6 +54,7 @@ class TurnRequest(Conversation):
 
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    thinking_token_budget: int | None = Field(None, ge=0)
 
     @property
     def must_call(self) -> bool:

@@ -8,7 +8,7 @@ from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN, OutputParse
 from corelm.server.chat.parsers.registry import check_parser_names, tool_call_parser
 from corelm.server.schema import Json
 
-Render = Callable[[list[Json], list[Json] | None], str]  # from messages and tools
+Render = Callable[..., str]  # from messages, tools and variables; empty if the template refuses
 USER, ASSISTANT = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 FIRST, SECOND = "first_probe", "second_probe"
 CALL_ID = "abcdefghi"  # Mistral's templates insist on nine characters
@@ -23,9 +23,7 @@ class Dialect:
     shows_past_calls: bool  # and their results
     shows_results: bool
     shows_system: bool
-    shows_every_system: bool
-    shows_system_before_results: bool
-    must_alternate: bool  # between the user and the assistant
+    after_reply: str  # the text with which it goes on from the assistant's
 
     @property
     def knows_tools(self) -> bool:
@@ -35,10 +33,7 @@ class Dialect:
     @classmethod
     def of(cls, template: str, settings: ChatConfig, render: Render) -> "Dialect":
         def shows(words: list[str], messages: list[Json], tools: list[Json] | None = None) -> bool:
-            try:
-                return all(map(render(messages, tools).__contains__, words))
-            except Exception:  # a template is a program, and may refuse in any way
-                return False
+            return all(map(render(messages, tools).__contains__, words))
 
         check_parser_names(settings)
         parameters = {"type": "object", "properties": {}, "required": []}
@@ -47,7 +42,6 @@ class Dialect:
         call = {"id": CALL_ID, "type": "function", "function": {"name": SECOND, "arguments": {}}}
         result = {"role": "tool", "tool_call_id": CALL_ID, "content": "its_result"}
         history: list[Json] = [USER, {**ASSISTANT, "content": "", "tool_calls": [call]}, result]
-        first, second = ({"role": "system", "content": text} for text in (FIRST, SECOND))
         shows_tools = shows([FIRST], [USER], tools)
         return cls(
             template,
@@ -56,17 +50,12 @@ class Dialect:
             shows_tools,
             shows_tools and shows([SECOND, "its_result"], history, tools),
             shows(["its_result"], [USER, ASSISTANT, result]),
-            shows([FIRST], [first, USER]),
-            all(
-                shows([FIRST, SECOND], messages)
-                for messages in ([first, second, USER], [first, USER, ASSISTANT, second, USER])
-            ),
-            shows([FIRST], [first, *history]) or not shows([SECOND], history),
-            shows(["Hi"], [USER]) and not shows(["Hi"], [USER, USER]),
+            shows([FIRST], [{"role": "system", "content": FIRST}, USER]),
+            render([USER, {**ASSISTANT, "content": FIRST}, USER]).partition(FIRST)[2],
         )
 
-    def knows_role(self, role: str) -> bool:
-        return f'"{role}"' in self.template or f"'{role}'" in self.template
+    def names(self, word: str) -> bool:
+        return f'"{word}"' in self.template or f"'{word}'" in self.template
 
     def thinking_after(self, prompt: str, reply_so_far: str | None = None) -> Thinking:
         """`reply_so_far` is the message that the model is to continue, if any."""

@@ -1,7 +1,6 @@
 """OpenAI's messages, and their translation into what a chat template understands."""
 
 import json
-from itertools import groupby
 from typing import Any, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -94,9 +93,8 @@ class Message(Schema):
         return "\n".join(part.text or part.refusal for part in self.content)
 
 
-def for_template(messages: list[Message], tools: list[Json], dialect: Dialect) -> list[Json]:
-    """What the template would drop is moved to where it shows."""
-    turns = [_turn(message, dialect) for message in messages]
+def with_tools_shown(turns: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:
+    """Tools and calls that the template would drop are moved into the messages."""
     if not dialect.shows_past_calls:
         if dialect.calls and dialect.knows_tools and dialect.shows_results:
             turns = write_calls(turns, dialect.calls.write)
@@ -104,44 +102,12 @@ def for_template(messages: list[Message], tools: list[Json], dialect: Dialect) -
             turns = spell_out_calls(turns)
     if tools and not dialect.shows_tools:
         turns = (attach_tools if dialect.knows_tools else describe_tools)(turns, tools)
-    turns = _with_system_shown(turns, dialect)
-    return _alternating(turns) if dialect.must_alternate else turns
+    return turns
 
 
-def _with_system_shown(turns: list[Json], dialect: Dialect) -> list[Json]:
-    instructions = "\n\n".join(turn["content"] for turn in turns if turn["role"] == "system")
-    is_dropped = turns[-1]["role"] == "tool" and not dialect.shows_system_before_results
-    if not instructions or (dialect.shows_every_system and not is_dropped):
-        return turns
-    turns = [turn for turn in turns if turn["role"] != "system"]
-    if dialect.shows_system and not is_dropped:
-        return [{"role": "system", "content": instructions}, *turns]
-    users = [place for place, turn in enumerate(turns) if turn["role"] == "user"]
-    place = users[-1] if users and dialect.shows_system else 0  # where the template would put it
-    if place in users:
-        instructions += "\n\n" + turns.pop(place)["content"]
-    return [*turns[:place], {"role": "user", "content": instructions}, *turns[place:]]
-
-
-def _alternating(turns: list[Json]) -> list[Json]:
-    """Joins the user's turns in a row, and fills a gap in the order with an empty turn."""
-    joined: list[Json] = []
-    for role, run in groupby(turns, lambda turn: turn["role"]):
-        if role == "assistant" and all(turn["role"] == "system" for turn in joined):
-            joined.append({"role": "user", "content": ""})
-        if role != "user":
-            joined += run
-            continue
-        if joined and joined[-1]["role"] == "tool":
-            joined.append({"role": "assistant", "content": ""})
-        first, *others = run
-        joined.append(first | {"content": "\n\n".join(t["content"] for t in (first, *others))})
-    return joined
-
-
-def _turn(message: Message, dialect: Dialect) -> Json:
+def as_turn(message: Message, dialect: Dialect) -> Json:
     role = message.role
-    if not dialect.knows_role(role):
+    if not dialect.names(role):
         role = {"developer": "system", "function": "tool"}.get(role, role)
         if role not in ("system", "user", "assistant", "tool"):
             raise RequestError(

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,12 +10,19 @@ from corelm.configs.chat import ChatConfig
 from corelm.configs.errors import RequestError, first_line
 from corelm.server.chat.conversation import Conversation
 from corelm.server.chat.dialect import Dialect, ends_in_thought
-from corelm.server.chat.messages import for_template
+from corelm.server.chat.effort import EffortSpelling
+from corelm.server.chat.messages import as_turn, with_tools_shown
+from corelm.server.chat.outline import Outline
 from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN
+from corelm.server.chat.reshape import Repair, Turns, fewest_repairs, repaired
 from corelm.server.schema import Json
-from corelm.server.text.tokenizer import Tokenizer
+from corelm.server.text.control_tokens import ControlTokens
+from corelm.server.text.tokenizer import TOKEN_BREAK, Tokenizer
 
 OPENED_THOUGHT = re.compile(rf"{THINK_OPEN}\s*({THINK_CLOSE}\s*)?\Z")
+# The assistant writes these itself, and a system message may show it how.
+COMMON_MARKS = (THINK_OPEN, THINK_CLOSE, "<tool_call>", "</tool_call>")
+WRITERS_OF_MARKS = ("assistant", "system", "developer")
 
 
 class ChatTemplate:
@@ -24,52 +32,87 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self._settings = settings
         template = settings.chat_template or tokenizer.chat_template
-        probe = partial(self._apply, **settings.default_chat_template_kwargs)
-        self.dialect = Dialect.of(template, settings, probe)
+        self.dialect = dialect = Dialect.of(template, settings, self._probe)
+        self._efforts = EffortSpelling(dialect, self._probe)
+        self._control = ControlTokens(tokenizer, template)
+        self._marks = {*COMMON_MARKS, *(dialect.calls.marks() if dialect.calls else ())}
+        end = self._control.at_start(dialect.after_reply.lstrip())
+        self.end_token_ids = [self._control.ids[end]] if end else []
 
     def render(self, chat: Conversation) -> str:
-        pretrained, settings = self.tokenizer.pretrained, self._settings
+        """For the tokenizer, in which only the template's own control tokens count as such."""
         if not self.dialect.template:
             raise RequestError(
                 "this model has no chat template: use /v1/completions or --chat-template"
             )
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("set add_generation_prompt or continue_final_message, not both")
-        effort = (
-            {"enable_thinking": chat.reasoning_effort != "none"} if chat.reasoning_effort else {}
-        )
-        variables = {**settings.default_chat_template_kwargs, **effort, **chat.chat_template_kwargs}
-        own = inspect.signature(pretrained.apply_chat_template).parameters
+        options, turns = self._variables(chat), [as_turn(m, self.dialect) for m in chat.messages]
+        # A template would wrap an unfinished thought in marks of its own, so it does not get one.
+        last = turns[-1]["content"] if chat.continue_final_message else ""
+        is_thought = self.dialect.thinks and ends_in_thought(last) and len(turns) > 1
+        is_thought = is_thought and "tool_calls" not in turns[-1]
+        continues = chat.continue_final_message and not is_thought
+        options["continue_final_message"] = continues
+        options["add_generation_prompt"] = not continues and chat.add_generation_prompt is not False
+        try:
+            turns = [*map(self._escaped, turns)]
+            thought = turns.pop()["content"] if is_thought else ""
+            prompt = self._fit(turns, self._control.escape(chat.tools), options)
+        except Exception as error:  # a template is a program, and may raise anything
+            problem = first_line(error).replace(TOKEN_BREAK, "")
+            raise RequestError(f"the chat template failed: {problem}", "messages") from error
+        return OPENED_THOUGHT.sub("", prompt) + thought if thought else prompt
+
+    def _variables(self, chat: Conversation) -> Json:
+        variables = {
+            **self._settings.default_chat_template_kwargs,
+            **self._efforts.variables(chat.reasoning_effort),
+            **self._control.escape(chat.chat_template_kwargs, self._marks),
+        }
+        own = inspect.signature(self.tokenizer.pretrained.apply_chat_template).parameters
         if clash := sorted({*own, "self", "messages", "conversations"} & variables.keys()):
             raise RequestError(
                 f"chat_template_kwargs cannot set {clash[0]}", "chat_template_kwargs"
             )
-        # A template would wrap an unfinished thought in marks of its own, so it does not get one.
-        last = chat.messages[-1].text() if chat.continue_final_message else ""
-        thought = (
-            last if self.dialect.thinks and ends_in_thought(last) and chat.messages[1:] else ""
-        )
-        given = chat.messages[:-1] if thought else chat.messages
-        messages = for_template(given, chat.tools, self.dialect)
-        continues = chat.continue_final_message and not thought
-        starts_reply = bool(thought) or not (continues or chat.add_generation_prompt is False)
-        try:
-            prompt = self._apply(
-                messages,
-                chat.tools if chat.tools and self.dialect.shows_tools else None,
-                add_generation_prompt=starts_reply,
-                continue_final_message=continues,
-                **variables,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(
-                f"the chat template failed: {first_line(error)}", "messages"
-            ) from error
-        return OPENED_THOUGHT.sub("", prompt) + thought if thought else prompt
+        return variables
 
-    def _apply(self, messages: list[Json], tools: list[Json] | None, /, **options: Any) -> str:
+    def _escaped(self, turn: Json) -> Json:
+        kept = self._marks if turn["role"] in WRITERS_OF_MARKS else ()
+        escape = self._control.escape
+        return {key: escape(value, kept if key == "content" else ()) for key, value in turn.items()}
+
+    def _fit(self, turns: Turns, tools: list[Json], options: Json) -> str:
+        """Renders the history as it is if the template shows all of it, and reshaped if not."""
+        outline = Outline(turns, tools)
+
+        def render(turns: Turns, tools: list[Json], repairs: Sequence[Repair]) -> str:
+            messages = repaired(with_tools_shown(turns, tools, self.dialect), repairs)
+            shown = tools if tools and self.dialect.shows_tools else None
+            return self._apply(messages, shown, **options)
+
+        def whole_prompt(repairs: Sequence[Repair]) -> str:
+            if not outline.is_all_in(render(outline.turns, outline.tools, repairs)):
+                raise ValueError("it leaves out a message. Give another with --chat-template.")
+            return render(turns, tools, repairs)
+
+        attempt = partial(_or_nothing, whole_prompt)
+        return attempt([]) or whole_prompt(fewest_repairs(self.dialect, lambda r: bool(attempt(r))))
+
+    def _probe(self, messages: Turns, tools: list[Json] | None = None, **variables: Any) -> str:
+        variables = {**self._settings.default_chat_template_kwargs, **variables}
+        return _or_nothing(self._apply, messages, tools, **variables)
+
+    def _apply(self, messages: Turns, tools: list[Json] | None, /, **options: Any) -> str:
         template, pretrained = self._settings.chat_template, self.tokenizer.pretrained
         prompt: str = pretrained.apply_chat_template(
             messages, tools=tools, chat_template=template, tokenize=False, **options
         )
         return prompt
+
+
+def _or_nothing(render: Any, /, *args: Any, **options: Any) -> str:
+    try:
+        return str(render(*args, **options))
+    except Exception:  # a template is a program, and may refuse in any way
+        return ""

@@ -61,7 +61,11 @@ def _describe(function: Json) -> str:
     return f"{function['name']}({', '.join(arguments)}): {about}"
 
 
-def spell_out_calls(turns: list[Json]) -> list[Json]:
+def _as_list(calls: list[Json]) -> str:
+    return f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
+
+
+def spell_out_calls(turns: list[Json], write: Callable[[list[Json]], str] = _as_list) -> list[Json]:
     names = {c["id"]: c["function"]["name"] for turn in turns for c in turn.get("tool_calls", ())}
     spelt: list[Json] = []
     rounds = 0  # of results, since the user last spoke
@@ -71,7 +75,7 @@ def spell_out_calls(turns: list[Json]) -> list[Json]:
             spelt.append({"role": "user", "content": results + REMINDER * (rounds > 0)})
             rounds += 1
         else:
-            others = write_calls(run, _as_list)
+            others = write_calls(run, write)
             rounds = 0 if any(turn["role"] == "user" for turn in others) else rounds
             spelt += others
     return spelt
@@ -86,14 +90,11 @@ def write_calls(turns: Iterable[Json], write: Callable[[list[Json]], str]) -> li
     """Each turn's calls become a part of its text."""
     written = []
     for turn in turns:
-        if calls := [call["function"] for call in turn.pop("tool_calls", ())]:
+        if calls := [call["function"] for call in turn.get("tool_calls", ())]:
             turn = turn | {"content": f"{turn['content']}\n{write(calls)}".lstrip("\n")}
+            del turn["tool_calls"]
         written.append(turn)
     return written
-
-
-def _as_list(calls: list[Json]) -> str:
-    return f"<tool_call>{json.dumps(calls, ensure_ascii=False)}</tool_call>"
 
 
 def attach_tools(turns: list[Json], tools: list[Json]) -> list[Json]:

@@ -11,6 +11,7 @@ from corelm.server.chat.template import ChatTemplate
 from corelm.server.chat.turn_grammar import TurnGrammar
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
+from corelm.server.text.reply_form import ReplyForm, ThoughtLimit
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Turn:
     prompt: str
     grammar: Grammar | None
     parser: Callable[[], OutputParser]  # makes one for each choice
-    marks: tuple[str, ...]  # that the parser must see, even where they are special tokens
+    marks: ReplyForm
 
 
 def plan_turn(template: ChatTemplate, asked: TurnRequest, answer: Grammar | None = None) -> Turn:
@@ -38,9 +39,14 @@ def plan_turn(template: ChatTemplate, asked: TurnRequest, answer: Grammar | None
         if banned and not answer
         else builder.build(functions, calls, one_call)
     )
-    marks = (THINK_OPEN, THINK_CLOSE) if thinking is not Thinking.OFF else ()
+    marks: tuple[str, ...] = (THINK_OPEN, THINK_CLOSE) if thinking is not Thinking.OFF else ()
     parser = partial(calls or OutputParser, thinking, functions, one_call)
-    return Turn(prompt, grammar, parser, (*marks, *calls.marks()) if calls else marks)
+    limit = None
+    if marks and asked.thinking_token_budget is not None:
+        opening = "" if thinking is Thinking.STARTED else THINK_OPEN
+        limit = ThoughtLimit(asked.thinking_token_budget, opening, THINK_CLOSE)
+    marks += calls.marks() if calls else ()
+    return Turn(prompt, grammar, parser, ReplyForm(marks, template.end_token_ids, limit))
 
 
 def _callable_functions(asked: TurnRequest) -> list[Json]:

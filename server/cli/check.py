@@ -5,12 +5,15 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from corelm.configs.chat import ChatConfig
 from corelm.configs.engine import EngineConfig
-from corelm.server.cli.flags import engine_config, engine_parser, parse_flags
+from corelm.configs.errors import StartError, first_line
+from corelm.server.cli.flags import engine_config, engine_parser, given_fields, parse_flags
 
 if TYPE_CHECKING:
     from corelm.configs.ops import OpConfig
     from corelm.model.check.against_transformers import Diagnosis
+    from corelm.model.load.plan import ModelPlan
 
 PROMPT = (
     "The river rises in the hills above the old town and runs south for ninety miles. In spring it "
@@ -23,21 +26,23 @@ PROMPT = (
 
 
 def main(argv: Sequence[str]) -> None:
-    about = "Compare each kernel with its native form, and the logits with transformers."
+    about = "Compare each kernel with its native form, and each stage of a chat with transformers."
     parser = engine_parser("corelm check", about)
     parser.add_argument("--prompt", default=PROMPT, help="default: a few lines of English")
+    parser.add_settings("chat", ChatConfig)
     flags = parse_flags(parser, argv)
-    settings = engine_config(flags)
+    settings, chat = engine_config(flags), ChatConfig(**given_fields(ChatConfig, flags))
 
     from corelm.model.check.against_transformers import diagnose
     from corelm.model.load.plan import plan_model
     from corelm.model.start import start_unchecked
-    from corelm.server.text.tokenizer import load_tokenizer
 
     plan = plan_model(settings)
-    prompt = load_tokenizer(plan.folder, settings, plan.config).encode(flags.prompt)
+    prompt, faults = _check_text(plan, settings, chat, flags.prompt)
     diagnosis = diagnose(plan, settings, prompt, start_unchecked)
     _print_table(diagnosis)
+    for stage, fault in faults.items():
+        print(f"{stage:61}{'WRONG' if fault else 'ok'}")
     if diagnosis.bfloat16_divergence and diagnosis.logits_agree:
         print(
             "\nThis model is sensitive to bfloat16: in it, transformers has a KL of "
@@ -50,9 +55,35 @@ def main(argv: Sequence[str]) -> None:
             f"\nOn this prompt, quantization costs a mean KL of {diagnosis.divergence:.2g} from "
             "float32. Try --prompt with text of your own."
         )
-    verdict = _verdict(diagnosis, settings, plan.ops)
-    print(f"\n{verdict or 'Every kernel is right, and the logits agree with transformers.'}")
+    verdicts = [f"The stage that differs: {stage}. {why}" for stage, why in faults.items() if why]
+    verdict = "\n".join([*verdicts, _verdict(diagnosis, settings, plan.ops)]).strip()
+    print(f"\n{verdict or 'Every kernel is right, and every stage agrees with transformers.'}")
     sys.exit(bool(verdict))
+
+
+def _check_text(
+    plan: "ModelPlan", settings: EngineConfig, chat: ChatConfig, prompt: str
+) -> tuple[list[int], dict[str, str]]:
+    """The prompt's ids, and the first difference in each stage, if it has one."""
+    from corelm.server.chat.template import ChatTemplate
+    from corelm.server.cli.check_text import SAMPLES, TextCheck
+    from corelm.server.engine.validation import RequestValidator
+    from corelm.server.text.tokenizer import tokenizer_folder
+
+    validator, texts = RequestValidator(plan, settings, 1), (prompt, *SAMPLES)
+    template = ChatTemplate(validator.tokenizer, chat)
+    try:
+        check = TextCheck(template, tokenizer_folder(plan.folder, settings), chat.chat_template)
+        ends = validator.eos_token_ids.union(template.end_token_ids)
+        stages = {
+            "template": check.template(texts, dict(chat.default_chat_template_kwargs)),
+            "tokenizer": check.tokenizer(texts),
+            "stop tokens": check.stop_tokens(ends, plan.folder),
+        }
+        faults = {stage: next(differences, "") for stage, differences in stages.items()}
+    except (OSError, ValueError) as error:
+        raise StartError(f"transformers cannot read this model: {first_line(error)}") from error
+    return validator.tokenizer.encode(prompt), faults
 
 
 def _print_table(diagnosis: "Diagnosis") -> None:
@@ -80,5 +111,5 @@ def _verdict(diagnosis: "Diagnosis", settings: EngineConfig, ops: "OpConfig") ->
     if not diagnosis.logits_agree:
         hint = "--enforce-eager, then --dtype float32" if ops.compiled else "--dtype float32"
         hint = "without quantization" if settings.quantization else hint
-        return f"No kernel is wrong, yet the logits differ from transformers'. Try {hint}."
+        return f"The stage that differs: logits. No kernel is wrong. Try {hint}."
     return ""

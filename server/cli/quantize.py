@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
     if plan.is_prequantized:
         raise StartError(f"{settings.model} is quantized already: start from the original")
     require_memory(plan, flags.tokens)
-    tokenizer = load_tokenizer(plan.folder, settings, plan.config)
+    tokenizer = load_tokenizer(plan.folder, settings)
     with new_checkpoint(folder) as writer:
         if flags.text is None:
             texts = calibration_text.sample_texts(settings, plan, tokenizer, flags.tokens)

@@ -1,6 +1,6 @@
-"""Restricts the next token, for requests with a grammar, allowed ids, bad words or min_tokens."""
+"""Restricts the next token, for requests with a grammar, banned tokens or a thinking budget."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +14,9 @@ from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
 from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
 from corelm.server.engine.lane import Lane
+from corelm.server.engine.thought_limit import ThoughtCloser
 from corelm.server.text.grammar import CompiledGrammar, Grammar, GrammarCompiler, next_mask
+from corelm.server.text.reply_form import ReplyForm
 from corelm.server.text.tokenizer import Tokenizer
 
 GRAMMAR_PATIENCE = 0.003  # seconds that a step waits for grammars before it goes on without them
@@ -29,24 +31,32 @@ class TokenRules:
     allowed: Bitmask | None  # from allowed_token_ids
     bad_sequences: Sequence[Sequence[int]]
     min_tokens: int
-    ending_token_ids: Collection[int]  # these are banned until there are min_tokens
+    endings: Bitmask  # these are banned until there are min_tokens
+    eos: Bitmask  # where a grammar allows one of these, it allows them all
+    thought_closer: ThoughtCloser | None
 
 
 def compile_rules(
-    params: SamplingParams, grammar: Grammar | None, tokenizer: Tokenizer, grammars: GrammarCompiler
+    params: SamplingParams,
+    grammar: Grammar | None,
+    form: ReplyForm,
+    tokenizer: Tokenizer,
+    grammars: GrammarCompiler,
 ) -> TokenRules:
     """A `grammar` takes the place of the params' structured_outputs."""
     if params.structured_outputs and not grammar:
         grammar = Grammar.of(params.structured_outputs, "structured_outputs")
     spellings = {space + word.lstrip() for word in params.bad_words or () for space in ("", " ")}
-    allowed = params.allowed_token_ids
+    allowed, eos = params.allowed_token_ids, [*grammars.eos_token_ids, *form.end_token_ids]
     return TokenRules(
         grammars.vocab_size,
         grammars.compile(grammar) if grammar else None,
         None if allowed is None else bitmask(allowed, grammars.vocab_size),
         [ids for text in spellings if (ids := tokenizer.encode(text, False))],
         params.min_tokens,
-        {*grammars.eos_token_ids, *(params.stop_token_ids or ())},
+        bitmask([*eos, *(params.stop_token_ids or ())], grammars.vocab_size),
+        bitmask(eos, grammars.vocab_size),
+        ThoughtCloser(form.thought_limit, tokenizer) if form.thought_limit else None,
     )
 
 
@@ -92,6 +102,10 @@ class Constraints:
 
     def _mask(self, output: list[int], grammar_mask: Bitmask | None) -> Bitmask | None:
         rules = self._rules
+        if rules.thought_closer and (token := rules.thought_closer.next_token(output)) is not None:
+            return bitmask([token], rules.vocab_size)
+        if grammar_mask is not None and (grammar_mask & rules.eos).any():
+            grammar_mask = grammar_mask | rules.eos
         masks = [mask for mask in (rules.allowed, grammar_mask) if mask is not None]
         if banned := [
             last for *lead, last in rules.bad_sequences if not lead or output[-len(lead) :] == lead
@@ -99,7 +113,7 @@ class Constraints:
             masks.append(all_but(banned, rules.vocab_size))
         mask: Bitmask | None = np.bitwise_and.reduce(masks) if masks else None
         if len(output) < rules.min_tokens:
-            going_on = all_but(rules.ending_token_ids, rules.vocab_size)
+            going_on = all_but([], rules.vocab_size) & ~rules.endings
             going_on = going_on if mask is None else going_on & mask
             mask = going_on if going_on.any() else mask  # a finished grammar must be able to end
         return mask

@@ -21,6 +21,7 @@ class EngineRequest:
     cache_salt: str | None = None
     rules: TokenRules | None = None  # None if every token is allowed
     marks: Mapping[int, str] = field(default_factory=dict)  # for Detokenizer
+    eos_token_ids: frozenset[int] = frozenset()
     arrival: float = field(default_factory=time.monotonic)
     sequence_class: Any = None  # a subclass of SequenceState, for what is not generation
 

@@ -25,7 +25,7 @@ class SequenceState(Schedulable):
         validator: RequestValidator,
         grammar_threads: Lane,
     ) -> None:
-        params, max_len, eos_token_ids = request.params, validator.max_len, validator.eos_token_ids
+        params, max_len, eos_token_ids = request.params, validator.max_len, request.eos_token_ids
         prompt = request.prompts[choice // params.n]
         # A prompt's first choice scores it for all. Cached tokens would have no log-probabilities.
         self.scores_prompt = params.prompt_logprobs is not None and choice % params.n == 0

@@ -1,6 +1,6 @@
 """Checks prompts and sampling settings against the model, and makes an engine request of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from threading import Semaphore
 
@@ -13,6 +13,7 @@ from corelm.server.engine.constraints import compile_rules
 from corelm.server.engine.generation_config import read_generation_config
 from corelm.server.engine.request import EngineRequest
 from corelm.server.text.grammar import Grammar, GrammarCompiler
+from corelm.server.text.reply_form import PLAIN_TEXT, ReplyForm
 from corelm.server.text.tokenizer import load_tokenizer
 
 
@@ -24,7 +25,7 @@ class RequestValidator:
         self.has_head = plan.has_head
         self.max_len, self.vocab_size = max_len, config.vocab_size
         self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
-        self.tokenizer = load_tokenizer(folder, settings, config)
+        self.tokenizer = load_tokenizer(folder, settings)
         generation = read_generation_config(folder, settings, max_len)
         self.sampling_defaults, self.max_new_tokens = generation.defaults, generation.max_new_tokens
         ends = config.eos_token_ids + generation.eos_token_ids
@@ -40,9 +41,9 @@ class RequestValidator:
         params: SamplingParams,
         grammar: Grammar | None = None,
         cache_salt: str | None = None,
-        marks: Sequence[str] = (),
+        form: ReplyForm = PLAIN_TEXT,
     ) -> EngineRequest:
-        """A `grammar` replaces the params' structured_outputs. `marks` are for a parser."""
+        """A `grammar` replaces the params' structured_outputs."""
         if not self.has_head:
             raise RequestError("this checkpoint has no head to generate with: ask for embeddings")
         room = self.max_len - (params.max_tokens != 0)
@@ -60,11 +61,12 @@ class RequestValidator:
             params = replace(params, max_tokens=self.max_new_tokens, min_tokens=least)
         rules = None
         restrictions = params.structured_outputs, params.allowed_token_ids, params.bad_words
-        if grammar or params.min_tokens or any(restrictions):
-            rules = compile_rules(params, grammar, self.tokenizer, self._grammars)
-        read = [*marks, *params.stop_strings] if params.skip_special_tokens else []
+        if grammar or params.min_tokens or form.thought_limit or any(restrictions):
+            rules = compile_rules(params, grammar, form, self.tokenizer, self._grammars)
+        read = [*form.marks, *params.stop_strings] if params.skip_special_tokens else []
         shown = self.tokenizer.special_among(read) if read else {}
-        return EngineRequest(prompts, params, cache_salt, rules, shown)
+        ends = self.eos_token_ids.union(form.end_token_ids)
+        return EngineRequest(prompts, params, cache_salt, rules, shown, ends)
 
     def _check_sizes(self, prompts: list[list[int]], params: SamplingParams, room: int) -> None:
         limit = f"this model's maximum context length is {self.max_len} tokens, reply included"

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from numbers import Integral
 from typing import Any
@@ -34,6 +34,7 @@ from corelm.server.offline.outputs import (
     ScoringOutput,
     request_output,
 )
+from corelm.server.text.reply_form import PLAIN_TEXT, ReplyForm
 
 # Text, token ids, {"prompt": text} or {"prompt_token_ids": ids}.
 Prompt = str | Sequence[int] | Mapping[str, Any]
@@ -50,7 +51,8 @@ class LLM:
         self._chat_template = settings.pop("chat_template", None)
         self._engine = engine = Engine(engine_settings(os.fspath(model), settings))
         engine.team.release_caller()
-        self._tokenizer = engine.validator.tokenizer
+        self._tokenizer = tokenizer = engine.validator.tokenizer
+        self._templates = lru_cache(lambda t: ChatTemplate(tokenizer, ChatConfig(chat_template=t)))
         self._process, self._turn, self._numbers = os.getpid(), threading.Lock(), count()
 
     def get_tokenizer(self) -> Any:
@@ -70,7 +72,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. Without params, the model's own defaults apply."""
         _refuse(others)
-        return self._generate(_as_batch(prompts), sampling_params, use_tqdm, True)
+        return self._generate(_as_batch(prompts), sampling_params, use_tqdm, PLAIN_TEXT)
 
     def chat(
         self,
@@ -91,9 +93,7 @@ class LLM:
         if chat_template_content_format not in ("auto", "string"):
             raise RequestError("chat_template_content_format must be auto or string")
         source = chat_template or self._chat_template
-        template = ChatTemplate(
-            self._tokenizer, ChatConfig(chat_template=source and template_text(str(source)))
-        )
+        template = self._templates(source and template_text(str(source)))
         options = {
             "tools": tools,
             "add_generation_prompt": add_generation_prompt,
@@ -109,7 +109,8 @@ class LLM:
                 prompts.append(
                     template.render(Conversation.model_validate(options | {"messages": chat}))
                 )
-        return self._generate(prompts, sampling_params, use_tqdm, False)
+        form = ReplyForm(end_token_ids=template.end_token_ids)
+        return self._generate(prompts, sampling_params, use_tqdm, form)
 
     def embed(
         self,
@@ -178,8 +179,9 @@ class LLM:
         ]
 
     def _generate(
-        self, batch: list[str | list[int]], params: Params, use_tqdm: Progress, adds_special: bool
+        self, batch: list[str | list[int]], params: Params, use_tqdm: Progress, form: ReplyForm
     ) -> list[RequestOutput]:
+        adds_special = form is PLAIN_TEXT  # a template adds its own
         params = params or self.get_default_sampling_params()
         each = [params] * len(batch) if isinstance(params, SamplingParams) else params
         if len(each) != len(batch) or not all(isinstance(own, SamplingParams) for own in each):
@@ -193,7 +195,7 @@ class LLM:
                     else prompt
                 )
                 # The copy is checked again, as fields may have been set since.
-                requests.append(self._engine.validator.request([ids], replace(own)))
+                requests.append(self._engine.validator.request([ids], replace(own), form=form))
         events = self._run_in_turn(requests, use_tqdm, "Generating")
         return [
             request_output(self._tokenizer, str(next(self._numbers)), prompt, r, fold(r, events[r]))

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from corelm.model.sampling.scores import Scores
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.text.spelling import Spelling
-from corelm.server.text.tokenizer import Tokenizer
+from corelm.server.text.tokenizer import TOKEN_BREAK, Tokenizer
 
 Pooled = TypeVar("Pooled")
 
@@ -73,7 +73,7 @@ def request_output(
     ]
     prompt_logprobs = [None, *map(by_token, choices[0].prompt_scores)]
     return RequestOutput(
-        prompt if isinstance(prompt, str) else None,
+        prompt.replace(TOKEN_BREAK, "") if isinstance(prompt, str) else None,
         request.prompts[0],
         None if request.params.prompt_logprobs is None else prompt_logprobs,
         outputs,

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from corelm.configs.errors import RequestError
 from corelm.configs.structured_outputs import StructuredOutputsParams
-from corelm.server.chat.conversation import MAX_TOOLS, TurnRequest
+from corelm.server.chat.conversation import MAX_TOOLS, Effort, TurnRequest
 from corelm.server.chat.messages import MAX_MESSAGES
 from corelm.server.schema import Json, Schema
 from corelm.server.text.grammar import Grammar
@@ -87,8 +87,12 @@ class ToolChoice(Schema):
 
 
 class Thinking(Schema):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: int | None = Field(None, ge=0)
+
+    @property
+    def is_on(self) -> bool:
+        return self.type in ("enabled", "adaptive")
 
 
 class OutputFormat(Schema):
@@ -98,7 +102,7 @@ class OutputFormat(Schema):
 
 class OutputConfig(Schema):
     format: OutputFormat | None = None
-    effort: str | None = None
+    effort: Effort | None = None
 
 
 class CountBody(Schema):
@@ -120,13 +124,15 @@ class CountBody(Schema):
         messages = [{"role": "system", "content": system}] if system else []
         messages += [turn for message in self.messages for turn in message.as_chat()]
         choice, last = self.tool_choice, messages[-1]
+        effort = (self.output_config.effort or "medium") if self.thinking.is_on else "none"
         return TurnRequest.model_validate(
             {
                 "messages": messages,
                 "tools": [tool.as_chat() for tool in self.tools if tool.type == "custom"],
                 "tool_choice": CHOICES.get(choice.type) or {"function": {"name": choice.name}},
                 "parallel_tool_calls": not choice.disable_parallel_tool_use,
-                "reasoning_effort": "none" if self.thinking.type == "disabled" else "medium",
+                "reasoning_effort": effort,
+                "thinking_token_budget": self.thinking.budget_tokens,
                 "continue_final_message": last["role"] == "assistant",
                 "chat_template_kwargs": self.chat_template_kwargs,
             }
@@ -134,19 +140,14 @@ class CountBody(Schema):
 
     def _log_what_is_ignored(self) -> None:
         """Coding agents send these with every request, so a refusal would lock them out."""
-        given = {
-            "thinking.budget_tokens": self.thinking.budget_tokens,
-            "output_config.effort": self.output_config.effort,
-            "context_management": self.context_management,
-        }
-        names = [name for name, value in given.items() if value]
+        names = ["context_management"] if self.context_management else []
         names += sorted({tool.type[:50] for tool in self.tools} - {"custom"})[:9]
         if names:
             logger.info("Ignoring %r: not implemented.", names)
 
 
 class MessagesBody(CountBody):
-    max_tokens: int = Field(ge=1)
+    max_tokens: int = Field(ge=0)  # 0 only fills the prefix cache
     stream: bool = False
     stop_sequences: Annotated[list[str], Field(fail_fast=True)] | None = None
     temperature: float | None = None

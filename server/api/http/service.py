@@ -1,7 +1,6 @@
 """What every route needs: the engine, the settings, and a way to make an engine request."""
 
 import time
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -16,6 +15,7 @@ from corelm.server.engine.request import EngineRequest
 from corelm.server.engine.worker import EngineWorker
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
+from corelm.server.text.reply_form import PLAIN_TEXT, ReplyForm
 
 MAX_CHOICES = 2048  # prompts times n
 
@@ -59,14 +59,14 @@ class Service:
         given: Json,
         grammar: Grammar | None,
         cache_salt: str | None,
-        marks: Sequence[str] = (),
+        form: ReplyForm = PLAIN_TEXT,
     ) -> EngineRequest:
         """`given` holds fields of SamplingParams. For a None, the model's default applies."""
         defaults: dict[str, Any] = {"max_tokens": None} | self.validator.sampling_defaults
         params = SamplingParams(**defaults | {k: v for k, v in given.items() if v is not None})
         if len(prompts) * params.n > MAX_CHOICES:
             raise RequestError(f"prompts times n is at most {MAX_CHOICES}: split the request", "n")
-        return self.validator.request(prompts, params, grammar, cache_salt, marks)
+        return self.validator.request(prompts, params, grammar, cache_salt, form)
 
 
 async def _service(http: fastapi.Request) -> Service:

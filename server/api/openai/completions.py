@@ -20,7 +20,9 @@ router = APIRouter()
 
 
 class CompletionBody(GenerationBody):
-    not_implemented = GenerationBody.not_implemented | {"prompt_embeds": None}
+    not_implemented = GenerationBody.not_implemented | dict.fromkeys(
+        ["prompt_embeds", "thinking_token_budget"]
+    )
 
     prompt: (
         str

@@ -1,6 +1,5 @@
 """The request fields that completions and chat share."""
 
-from collections.abc import Sequence
 from dataclasses import fields
 from typing import Annotated, Any, Self
 
@@ -12,6 +11,7 @@ from corelm.server.api.openai.structured import ResponseFormat, StructuredOutput
 from corelm.server.engine.request import EngineRequest
 from corelm.server.schema import Schema, TokenIds
 from corelm.server.text.grammar import Grammar
+from corelm.server.text.reply_form import PLAIN_TEXT, ReplyForm
 
 
 class StreamOptions(Schema):
@@ -23,7 +23,7 @@ class GenerationBody(Schema):
     not_implemented = (
         dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex"])
         | dict.fromkeys(["kv_transfer_params", "logits_processors", "vllm_xargs"])
-        | dict.fromkeys(["logprob_token_ids", "repetition_detection", "thinking_token_budget"])
+        | dict.fromkeys(["logprob_token_ids", "repetition_detection"])
         | {"best_of": 1, "length_penalty": 1, "priority": 0, "use_beam_search": False}
         | {"spaces_between_special_tokens": True, "truncation_side": "left"}
     )
@@ -80,12 +80,12 @@ class GenerationBody(Schema):
         service: Service,
         prompts: list[list[int]],
         grammar: Grammar | None,
-        marks: Sequence[str] = (),
+        form: ReplyForm = PLAIN_TEXT,
         **chosen: Any,
     ) -> EngineRequest:
         """`chosen` holds the fields of SamplingParams that the route works out itself."""
         given = {name: getattr(self, name) for name in SAMPLING_FIELDS} | chosen
-        return service.request(prompts, given, grammar, self.cache_salt, marks)
+        return service.request(prompts, given, grammar, self.cache_salt, form)
 
 
 SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} & {*GenerationBody.model_fields}

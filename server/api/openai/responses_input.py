@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 # Sampling fields that vLLM takes here too, with chat's meaning.
 SHARED_FIELDS = GenerationBody.model_fields.keys() - {"stream_options"}
-SHARED_FIELDS |= {"chat_template_kwargs", "parallel_tool_calls"}
+SHARED_FIELDS |= {"chat_template_kwargs", "parallel_tool_calls", "thinking_token_budget"}
 
 
 # What errors should call chat's fields.

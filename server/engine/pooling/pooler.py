@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from corelm.server.engine.pooling.sequence import (
 )
 from corelm.server.engine.pooling.settings import Pooling, read_pooling
 from corelm.server.engine.validation import RequestValidator
+from corelm.server.text.control_tokens import ControlTokens
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Pooler:
         self.pooling, self.validator, self.width = pooling, validator, width
         self.max_len = min(validator.max_len, pooling.max_len or validator.max_len)
         self._answer_ids = [*map(self._answer_id, pooling.answers)]
+        self._control_tokens = lru_cache(8)(partial(ControlTokens, validator.tokenizer))
 
     @classmethod
     def of(
@@ -172,9 +174,12 @@ class Pooler:
 
     def _render(self, template: str | None, system: str, **texts: str) -> str:
         """`texts` are by role."""
+        tokenizer = self.validator.tokenizer
+        control = self._control_tokens(template or tokenizer.chat_template)
+        system, texts = control.escape(system), control.escape(texts)
         turns = [*[("system", system)] * bool(system), *texts.items()]
         try:
-            prompt: str = self.validator.tokenizer.pretrained.apply_chat_template(
+            prompt: str = tokenizer.pretrained.apply_chat_template(
                 [{"role": role, "content": content} for role, content in turns],
                 chat_template=template,
                 tokenize=False,
