@@ -23,7 +23,11 @@ class Draw(NamedTuple):
     stream_high: int = 0  # the halves of 64 bits that stand for the request's seed and choice
     stream_low: int = 0
     position: int = 0
-    adjustments: int = 0  # how many of the next rows of `adjustments` are this draw's
+    # Two spans of `adjustments`, applied in this order. Several draws may have the same span.
+    biases_start: int = 0
+    biases_end: int = 0
+    penalties_start: int = 0
+    penalties_end: int = 0
 
 
 @CustomOp.register("sampler")
@@ -45,7 +49,6 @@ class TokenSampler(CustomOp):
         self, logits: Tensor, ids: Tensor, allowed: Tensor, settings: Tensor, adjustments: Tensor
     ) -> Tensor:
         draws, tokens = [Draw(*row) for row in settings.tolist()], []
-        changes = adjustments.split([int(draw.adjustments) for draw in draws])
         for row, (values, draw) in enumerate(zip(logits, draws, strict=True)):
             names = ids[row].long() if len(ids) else torch.arange(len(values))
             is_kept = values > -math.inf
@@ -55,7 +58,10 @@ class TokenSampler(CustomOp):
                 tokens.append(NO_TOKEN)
                 continue
             names, order = names[is_kept].sort()
-            tokens.append(_draw(_adjust(values[is_kept][order], names, changes[row]), names, draw))
+            values = values[is_kept][order]
+            for start, end in (draw[-4:-2], draw[-2:]):
+                values = _adjust(values, names, adjustments[int(start) : int(end)])
+            tokens.append(_draw(values, names, draw))
         return torch.tensor(tokens, dtype=torch.int32)
 
     def forward_cpu(

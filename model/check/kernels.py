@@ -82,7 +82,12 @@ def compare_ops(
 def _varied_draws(rows: int, vocab_size: int) -> tuple[Tensor, Tensor]:
     """The sampler's settings and adjustments. The first kind has the most steps."""
     kinds = [Draw(2, 0, 0.6, 1e-9), Draw(2, 4, 0.9), Draw()]
-    draws = [kinds[row % 3]._replace(position=row, adjustments=1) for row in range(rows)]
+    draws = [
+        kinds[row % 3]._replace(
+            position=row, biases_end=1, penalties_start=row, penalties_end=row + 1
+        )
+        for row in range(rows)
+    ]
     adjustments = [[row % vocab_size, 1, 1.5, 0.5] for row in range(rows)]
     return torch.tensor(draws, dtype=torch.float64), torch.tensor(adjustments)
 

@@ -12,7 +12,7 @@ from corelm.configs.engine import MOST_REPLAYED_TOKENS
 from corelm.model.layers import CausalLM
 from corelm.model.run.batch import Chunk, as_array, flatten
 from corelm.model.run.replay import HeadInputs, Replayer
-from corelm.model.sampling.adjustments import NO_ADJUSTMENTS
+from corelm.model.sampling.adjustments import NO_ADJUSTMENTS, StepTable
 from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
 from corelm.model.sampling.sampler import Sampler
 from corelm.model.sampling.scores import Floats, Scores
@@ -96,31 +96,34 @@ class Runner:
 
     def _head_inputs(self, rows: list[Row]) -> HeadInputs:
         settings: list[float] = []
-        tables, allowed, required = [], [], []
+        table, allowed, required = StepTable(), [], []
         for job, index, is_target in rows:
-            position = job.chunk.start + len(job.chunk.token_ids) - len(job.draft) + index
-            draw, table = (
-                (Draw(), NO_ADJUSTMENTS)
-                if is_target
-                else job.sampler.draw(position, job.draft[:index])
-            )
-            settings += draw
-            tables += [table] if len(table) else []
+            if is_target:
+                settings += Draw()
+            else:
+                position = job.chunk.start + len(job.chunk.token_ids) - len(job.draft) + index
+                draw, biases, penalties = job.sampler.draw(position, job.draft[:index])
+                settings += *draw, *table.span(biases), *table.span(penalties)
             allowed.append(None if is_target else job.allowed[index])
-            required.append(
-                self._required([job.targets[index]] if is_target else job.sampler.raised_tokens)
-            )
+            required.append(self._required(job, index, is_target))
+        adjustments = table.joined()
         return HeadInputs(
             _stacked(allowed, self._anything),
             _stacked(required, self._nothing),
             as_array("d", settings, len(Draw._fields)),
-            torch.from_numpy(np.concatenate(tables)) if tables else EMPTY_TABLE,
+            torch.from_numpy(adjustments) if len(adjustments) else EMPTY_TABLE,
         )
 
-    def _required(self, ids: list[int]) -> Bitmask | None:
+    def _required(self, job: Job, index: int, is_target: bool) -> Bitmask | None:
         """For a head that rescores: the tokens that matter to a row, however unlikely."""
         head = self.model.lm_head
-        return bitmask(ids, head.vocab_size) if ids and head.weight.rescores else None
+        if not head.weight.rescores:
+            return None
+        return (
+            bitmask([job.targets[index]], head.vocab_size)
+            if is_target
+            else job.sampler.biases.raised
+        )
 
 
 def _stacked(masks: list[Bitmask | None], default: Bitmask) -> Tensor:

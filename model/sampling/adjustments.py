@@ -1,27 +1,47 @@
-"""Penalties and logit_bias."""
+"""logit_bias and penalties, as tables for TokenSampler."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 
 from corelm.configs.sampling import SamplingParams
+from corelm.model.sampling.bitmask import bitmask
 
 Table = NDArray[np.float32]
-NO_ADJUSTMENTS: Table = np.empty((0, 4), np.float32)
 
 
-class Adjustments:
-    """TokenSampler's table for one sequence. Counting a token takes the same time at any length."""
+def table_of(tokens: Sequence[int], bias: Sequence[float] | float = 0, factor: float = 1) -> Table:
+    table = np.zeros((len(tokens), 4), np.float32)
+    table[:, 0], table[:, 1], table[:, 2] = tokens, bias, factor
+    return table
+
+
+NO_ADJUSTMENTS = table_of([])
+
+
+class Biases:
+    """A request's logit_bias. It may name the whole vocabulary, so all its sequences share one."""
+
+    def __init__(self, logit_bias: Mapping[int, float], vocab_size: int) -> None:
+        self.table = table_of([*logit_bias], [*logit_bias.values()])
+        raised = [token for token, bias in logit_bias.items() if bias > 0]
+        self.raised = bitmask(raised, vocab_size) if raised else None
+
+
+NO_BIASES = Biases({}, 0)
+
+
+class Penalties:
+    """One sequence's. Counting a token takes the same time at any length."""
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
         self.params = params
-        repeated = set(prompt) if params.repetition_penalty != 1 else set()
-        biases = params.logit_bias or {}
-        self._places = {token: place for place, token in enumerate({*repeated, *biases})}
+        repeated = [*set(prompt)] if params.repetition_penalty != 1 else []
+        self._places = dict(zip(repeated, count()))
         self._counts: dict[int, int] = {}
-        rows = [self._row(token, token in repeated, 0) for token in self._places]
-        self._rows = np.array(rows, np.float32).reshape(-1, 4)
+        self._rows = table_of(repeated, factor=params.repetition_penalty)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -31,7 +51,7 @@ class Adjustments:
         place = self._places.setdefault(token, len(self._places))
         if place == len(self._rows):
             self._rows = np.resize(self._rows, (2 * place + 16, 4))
-        self._rows[place] = self._row(token, True, self._counts[token])
+        self._rows[place] = self._row(token, self._counts[token])
 
     def table(self, ahead: Sequence[int]) -> Table:
         """As it would be if the tokens `ahead` were counted too."""
@@ -40,11 +60,29 @@ class Adjustments:
             return table
         counts = {token: self._counts.get(token, 0) + ahead.count(token) for token in ahead}
         others = np.delete(table, [self._places[t] for t in counts if t in self._places], axis=0)
-        rows = [self._row(token, True, count) for token, count in counts.items()]
+        rows = [self._row(token, times) for token, times in counts.items()]
         return np.concatenate([others, np.array(rows, np.float32)])
 
-    def _row(self, token: int, is_repeated: bool, count: int) -> tuple[float, ...]:
+    def _row(self, token: int, times: int) -> tuple[float, ...]:
         params = self.params
-        penalty = count and count * params.frequency_penalty + params.presence_penalty
-        factor = params.repetition_penalty if is_repeated else 1
-        return token, (params.logit_bias or {}).get(token, 0), factor, penalty
+        penalty = times * params.frequency_penalty + params.presence_penalty
+        return token, 0, params.repetition_penalty, penalty
+
+
+class StepTable:
+    """Joins the tables of a step's draws. One that several draws use is in it once."""
+
+    def __init__(self) -> None:
+        self._tables: list[Table] = []
+        self._spans: dict[int, tuple[int, int]] = {}
+        self._rows = 0
+
+    def span(self, table: Table) -> tuple[int, int]:
+        if len(table) and id(table) not in self._spans:
+            self._spans[id(table)] = self._rows, self._rows + len(table)
+            self._rows += len(table)
+            self._tables.append(table)
+        return self._spans.get(id(table), (0, 0))
+
+    def joined(self) -> Table:
+        return np.concatenate(self._tables) if self._tables else NO_ADJUSTMENTS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from corelm.configs.sampling import SamplingParams
-from corelm.model.sampling.adjustments import NO_ADJUSTMENTS, Adjustments, Table
+from corelm.model.sampling.adjustments import NO_ADJUSTMENTS, NO_BIASES, Biases, Penalties, Table
 from corelm.model.sampling.scores import Floats, Scores, score
 from corelm.ops.sampler import mix
 
@@ -12,8 +12,15 @@ MOST_CANDIDATES = 128  # past this, the full head is as quick as a search
 
 
 class Sampler:
-    def __init__(self, params: SamplingParams, prompt: Sequence[int], seed: int, choice: int):
-        self.params, self._prompt = params, prompt
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        seed: int,
+        choice: int,
+        biases: Biases = NO_BIASES,
+    ) -> None:
+        self.params, self._prompt, self.biases = params, prompt, biases
         stream = divmod(int(mix(mix(seed) + choice)[0]), 2**32)
         top_k = min(max(0, params.top_k), 2**31 - 1)
         rules = (
@@ -25,32 +32,27 @@ class Sampler:
         self._top_k = rules[1]
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty - 1
         self._penalizes = any(penalties)
-        self._adjusts = self._penalizes or bool(params.logit_bias)
-        self._needs_all = params.logprobs is not None or min(penalties) < 0 or not self._top_k
+        has_raised = min(penalties) < 0 or biases.raised is not None
+        self._needs_all = params.logprobs is not None or has_raised or not self._top_k
 
     @cached_property
-    def _adjustments(self) -> Adjustments:
+    def _penalties(self) -> Penalties:
         """Made on first use, so that only running sequences hold one."""
-        return Adjustments(self.params, self._prompt)
-
-    @cached_property
-    def raised_tokens(self) -> list[int]:
-        return [token for token, bias in (self.params.logit_bias or {}).items() if bias > 0]
+        return Penalties(self.params, self._prompt)
 
     def candidates(self, ahead: int = 0) -> int:
         """How many of the best logits a draw needs after `ahead` more tokens, or 0 for all."""
-        if self._needs_all or self.raised_tokens:
+        if self._needs_all:
             return 0
-        # Each penalised token can fall out of the best, and let one more in.
-        needed = self._top_k + (len(self._adjustments) + ahead if self._adjusts else 0)
+        # Each lowered token can fall out of the best, and let one more in.
+        needed = self._top_k + len(self.biases.table)
+        needed += len(self._penalties) + ahead if self._penalizes else 0
         return needed if needed <= MOST_CANDIDATES else 0
 
-    def draw(self, position: int, ahead: Sequence[int]) -> tuple[tuple[float, ...], Table]:
-        """The settings and adjustments for the token at `position`, which follows those `ahead`."""
-        table = NO_ADJUSTMENTS
-        if self._adjusts:
-            table = self._adjustments.table(ahead if self._penalizes else ())
-        return (*self._settings, position, len(table)), table
+    def draw(self, position: int, ahead: Sequence[int]) -> tuple[tuple[float, ...], Table, Table]:
+        """The settings, biases and penalties of the token at `position`, after those `ahead`."""
+        penalties = self._penalties.table(ahead) if self._penalizes else NO_ADJUSTMENTS
+        return (*self._settings, position), self.biases.table, penalties
 
     def score(self, logits: Floats, token_id: int, alternatives: int) -> Scores:
         return score(logits, token_id, alternatives)
@@ -58,4 +60,4 @@ class Sampler:
     def accept(self, token_ids: Sequence[int]) -> None:
         if self._penalizes:
             for token in token_ids:
-                self._adjustments.count(token)
+                self._penalties.count(token)

@@ -8,6 +8,7 @@ from typing import Any
 
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
+from corelm.model.sampling.adjustments import NO_BIASES, Biases
 from corelm.model.sampling.scores import Scores
 from corelm.server.engine.constraints import TokenRules
 
@@ -22,6 +23,7 @@ class EngineRequest:
     rules: TokenRules | None = None  # None if every token is allowed
     marks: Mapping[int, str] = field(default_factory=dict)  # for Detokenizer
     eos_token_ids: frozenset[int] = frozenset()
+    biases: Biases = NO_BIASES
     arrival: float = field(default_factory=time.monotonic)
     sequence_class: Any = None  # a subclass of SequenceState, for what is not generation
 

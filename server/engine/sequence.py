@@ -38,7 +38,7 @@ class SequenceState(Schedulable):
         # A finished grammar allows nothing else, so it ends the sequence even under ignore_eos.
         has_grammar = request.rules and request.rules.grammar
         self.eos_token_ids = () if params.ignore_eos and not has_grammar else eos_token_ids
-        self.sampler = Sampler(params, prompt, seed, choice % params.n)
+        self.sampler = Sampler(params, prompt, seed, choice % params.n, request.biases)
         self.constraints = Constraints(request.rules, grammar_threads) if request.rules else None
         self.detokenizer = Detokenizer(validator.tokenizer.backend, prompt, params, request.marks)
         self.unplanned: list[int] = []  # new tokens, until `plan` is called

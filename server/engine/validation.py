@@ -9,6 +9,7 @@ from corelm.configs.errors import RequestError
 from corelm.configs.model import eos_token_ids
 from corelm.configs.sampling import SamplingParams
 from corelm.model.load.plan import ModelPlan
+from corelm.model.sampling.adjustments import Biases
 from corelm.server.engine.constraints import compile_rules
 from corelm.server.engine.generation_config import read_generation_config
 from corelm.server.engine.request import EngineRequest
@@ -22,7 +23,7 @@ class RequestValidator:
 
     def __init__(self, plan: ModelPlan, settings: EngineConfig, threads: int) -> None:
         folder, config, max_len = plan.folder, plan.config, plan.cache.max_len
-        self.has_head = plan.has_head
+        self.has_head, self.short_length = plan.has_head, config.rope.short_length
         self.max_len, self.vocab_size = max_len, config.vocab_size
         self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
         self.tokenizer = load_tokenizer(folder, settings)
@@ -66,7 +67,8 @@ class RequestValidator:
         read = [*form.marks, *params.stop_strings] if params.skip_special_tokens else []
         shown = self.tokenizer.special_among(read) if read else {}
         ends = self.eos_token_ids.union(form.end_token_ids)
-        return EngineRequest(prompts, params, cache_salt, rules, shown, ends)
+        biases = Biases(params.logit_bias or {}, self.vocab_size)
+        return EngineRequest(prompts, params, cache_salt, rules, shown, ends, biases)
 
     def _check_sizes(self, prompts: list[list[int]], params: SamplingParams, room: int) -> None:
         limit = f"this model's maximum context length is {self.max_len} tokens, reply included"

@@ -17,7 +17,8 @@ constexpr int64_t kMostListed = 1024;  // a larger top k is a cut in the whole v
 
 // A row of each of the tables that ops/sampler.py describes.
 struct Settings {
-  double temperature, top_k, top_p, min_p, stream_high, stream_low, position, adjustments;
+  double temperature, top_k, top_p, min_p, stream_high, stream_low, position;
+  double spans[2][2];  // of the table of adjustments
 };
 struct Adjustment {
   float id, bias, factor, penalty;
@@ -33,7 +34,7 @@ struct Row {
   Draw draw;
   const float* raw;
   const int32_t* mask;
-  std::span<const Adjustment> adjustments;
+  std::span<const Adjustment> adjustments[2];
   float* adjusted = nullptr;  // a copy, if it has a mask or adjustments
   std::span<Segment> segments;
   Token cut, winner;   // only tokens ranked before `cut` take part
@@ -64,9 +65,12 @@ void draw_from_candidates(Row& row, const int32_t* ids, int64_t count) {
   for (int64_t i = 0; i < count; i++) {
     if (!(row.raw[i] < INFINITY)) return;
     if (row.raw[i] == -INFINITY) continue;
-    const auto found = std::ranges::find(row.adjustments, float(ids[i]), &Adjustment::id);
-    tokens.push_back(
-        {found == row.adjustments.end() ? row.raw[i] : found->apply(row.raw[i]), ids[i]});
+    float logit = row.raw[i];
+    for (const auto changes : row.adjustments) {
+      const auto found = std::ranges::find(changes, float(ids[i]), &Adjustment::id);
+      if (found != changes.end()) logit = found->apply(logit);
+    }
+    tokens.push_back({logit, ids[i]});
   }
   if (!tokens.empty()) *row.result = row.draw.from_list(tokens);
 }
@@ -78,7 +82,8 @@ class VocabularyDraws {
     std::vector<Row*> changed;
     for (Row& row : rows) {
       open_.push_back(&row);
-      if (row.mask || !row.adjustments.empty()) changed.push_back(&row);
+      if (row.mask || row.adjustments[0].size() || row.adjustments[1].size())
+        changed.push_back(&row);
     }
     thread_local Scratch scratch;
     Segment* segments;
@@ -89,8 +94,9 @@ class VocabularyDraws {
     each_segment(changed, copy_allowed);
     parallel_for(changed.size(), [&](int64_t index) {
       float* logits = changed[index]->adjusted;
-      for (const Adjustment& change : changed[index]->adjustments)
-        logits[int32_t(change.id)] = change.apply(logits[int32_t(change.id)]);
+      for (const auto changes : changed[index]->adjustments)
+        for (const Adjustment& change : changes)
+          logits[int32_t(change.id)] = change.apply(logits[int32_t(change.id)]);
     });
   }
 
@@ -209,20 +215,24 @@ void sample_tokens(const Output& tokens, const Tensor& logits, const Tensor& ids
               adjustments.has_shape({adjustments.rows(), sizeof(Adjustment) / sizeof(float)}),
           "sample_tokens: shapes do not agree");
   const auto* all_settings = reinterpret_cast<const Settings*>(settings.dense<double>());
-  std::span left(reinterpret_cast<const Adjustment*>(adjustments.dense<float>()),
-                 adjustments.rows());
-  for (const Adjustment& change : left)
+  const std::span table(reinterpret_cast<const Adjustment*>(adjustments.dense<float>()),
+                        adjustments.rows());
+  for (const Adjustment& change : table)
     require(is_listed || (change.id >= 0 && change.id < width), "sample_tokens: no such token");
   std::vector<Row> rows(count);
   for (int64_t i = 0; i < count; i++) {
     const Settings& own = all_settings[i];
     require(own.temperature > 0 && own.top_k >= 0 && own.top_k <= INT32_MAX && own.min_p <= 1 &&
-                own.min_p >= 0 && own.adjustments >= 0 && own.adjustments <= left.size(),
+                own.min_p >= 0,
             "sample_tokens: a setting is out of range");
     rows[i].draw = read_draw(own);
     rows[i].raw = logits.dense<float>() + i * width;
     rows[i].mask = is_masked ? allowed.dense<int32_t>() + i * words : nullptr;
-    rows[i].adjustments = left.first(own.adjustments), left = left.subspan(own.adjustments);
+    for (const int part : {0, 1}) {
+      const auto [start, end] = own.spans[part];
+      require(0 <= start && start <= end && end <= table.size(), "sample_tokens: no such rows");
+      rows[i].adjustments[part] = table.subspan(start, end - start);
+    }
     rows[i].result = tokens.dense<int32_t>() + i, *rows[i].result = -1;
   }
   if (!is_listed) return VocabularyDraws(rows, width).run();

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from corelm.model.sampling.adjustments import Table
+from corelm.model.sampling.adjustments import NO_BIASES, Table
 from corelm.model.sampling.sampler import Sampler
 from corelm.model.sampling.scores import Floats, Score, Scores
 
@@ -17,18 +17,20 @@ class GuessingSampler(Sampler):
 
     def __init__(self, own: Sampler, vocab_size: int) -> None:
         self.params = replace(own.params, logprobs=0, prompt_logprobs=0, logit_bias=None)
-        self.raised_tokens = [token for token in own.raised_tokens if token < vocab_size]
-        self.own, self.vocab_size = own, vocab_size
+        self.own, self.vocab_size, self.biases = own, vocab_size, NO_BIASES  # none are rescored
         self.guesses: list[int] = []
 
     def candidates(self, ahead: int = 0) -> int:
         return 0
 
-    def draw(self, position: int, ahead: Sequence[int]) -> tuple[tuple[float, ...], Table]:
-        settings, table = self.own.draw(position, [*self.guesses, *ahead])
-        if len(table):
-            table = table[table[:, 0] < self.vocab_size]
-        return (*settings[:-1], len(table)), table
+    def draw(self, position: int, ahead: Sequence[int]) -> tuple[tuple[float, ...], Table, Table]:
+        settings, biases, penalties = self.own.draw(position, [*self.guesses, *ahead])
+        return settings, self._known(biases), self._known(penalties)
+
+    def _known(self, table: Table) -> Table:
+        """Without the tokens that the draft model lacks."""
+        is_known = table[:, 0] < self.vocab_size
+        return table if is_known.all() else table[is_known]
 
     def score(self, logits: Floats, token_id: int, alternatives: int) -> Scores:
         """Among the likely tokens only, and without a rank, which is enough for a confidence."""

@@ -7,6 +7,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from corelm import SamplingParams
 from corelm.configs.ops import OpConfig
+from corelm.model.sampling.adjustments import Biases, StepTable
 from corelm.model.sampling.sampler import Sampler
 from corelm.model.sampling.scores import score
 from corelm.ops.runtime.isa import choose_level
@@ -18,14 +19,16 @@ KERNEL = TokenSampler(OpConfig(choose_level("auto")))
 
 
 def sampler(prompt=(), output=(), seed=0, **params):
-    made = Sampler(SamplingParams(**params), prompt, seed, 0)
+    biases = Biases(params.get("logit_bias", {}), 1000)
+    made = Sampler(SamplingParams(**params), prompt, seed, 0, biases)
     made.accept(output)
     return made
 
 
 def draw(sampler, positions, logits=LOGITS, ids=NO_MASK, ahead=()):
-    settings, tables = zip(*(sampler.draw(at, ahead) for at in positions), strict=True)
-    settings, table = torch.tensor(settings, dtype=torch.float64), np.concatenate(tables)
+    draws, table = [sampler.draw(at, ahead) for at in positions], StepTable()
+    settings = [(*own, *table.span(biases), *table.span(others)) for own, biases, others in draws]
+    settings, table = torch.tensor(settings, dtype=torch.float64), table.joined()
     rows = (x.expand(len(settings), -1) if len(x) else x for x in (logits, ids))
     return KERNEL(*rows, NO_MASK, settings, torch.from_numpy(table)).tolist()
 
@@ -102,10 +105,10 @@ def test_a_seed_draws_the_tokens_of_earlier_releases(params, released):
 
 def test_counting_a_token_writes_one_row_however_long_the_text():
     made = sampler(range(5000), range(3000, 9000), repetition_penalty=1.1, presence_penalty=1)
-    before = made.draw(0, ())[1]
+    before = made.draw(0, ())[2]
     copy = before.copy()
     made.accept([7])
-    after = made.draw(0, ())[1]
+    after = made.draw(0, ())[2]
     assert np.shares_memory(before, after) and (copy != after).any(axis=1).sum() == 1
 
 
