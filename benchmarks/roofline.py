@@ -95,7 +95,7 @@ def small_cases(config: OpConfig) -> Iterator[Case]:
     rotary = build.rotary_embedding(config, HEAD_SIZE, [0.5] * (HEAD_SIZE // 2), rows)
     for name, call, size in (
         ("rms_norm", partial(build.rms_norm(config, torch.ones(HIDDEN), 1e-6), x, x), 4 * x.nbytes),
-        ("rotary_embedding", partial(rotary, positions, heads, heads), 4 * x.nbytes),
+        ("rotary_embedding", partial(rotary, heads, heads, positions, positions), 4 * x.nbytes),
         ("silu_and_mul", partial(SiluAndMul(config), wide), 1.5 * wide.nbytes),
     ):
         yield Case(f"{name}, {rows} rows", [call] * 10, size, 0)

@@ -19,12 +19,11 @@ class Rope(NamedTuple):
     frequencies: tuple[float, ...]
     gain: float  # multiplies cos and sin
     max_positions: int
-    short: tuple[int, tuple[float, ...]] = 0, ()  # other frequencies, for contexts up to this long
+    short_length: int = 0  # under LongRoPE, a text of up to so many tokens has other frequencies
+    short_frequencies: tuple[float, ...] = ()
 
     def up_to(self, length: int) -> "Rope":
-        return Rope(
-            self.short[1] if length <= self.short[0] else self.frequencies, self.gain, length
-        )
+        return self._replace(max_positions=length)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,10 +20,8 @@ def scaled_rope(source: Any, settings: dict[str, Any], layer_type: str | None) -
         return tuple(frequencies.tolist()), gain
 
     if kind == "longrope":
-        # transformers changes frequencies when a text passes this length, and starts it again.
-        # As in vLLM, the served context chooses for all texts, so that a cached prefix stays right.
         short = int(settings["original_max_position_embeddings"])
-        return *compute(seq_len=short + 1), positions, (short, compute()[0])
+        return *compute(seq_len=short + 1), positions, short, compute()[0]
     if kind == "linear" and not layer_type:  # Gemma's limit includes its factor
         positions = int(positions * settings["factor"])
     elif kind == "yarn" and settings.get("factor"):

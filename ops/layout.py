@@ -15,6 +15,7 @@ class BatchLayout(NamedTuple):
     block_tables: Tensor  # [sequences, blocks], padded with any value
     slots: Tensor  # [sequences, 2], where a recurrent state is read, and where it is left
     snapshots: Tensor  # [tokens], a slot that gets a copy of the state after this token, or -1
+    text_lengths: Tensor  # [tokens], of each one's whole text so far, which LongRoPE depends on
 
     def sequences(self) -> Iterator[tuple[int, slice]]:
         """The index and rows of each sequence that has any."""

@@ -4,6 +4,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from corelm.configs.model import Rope
@@ -30,23 +31,27 @@ class RotaryEmbedding(CustomOp):
     def load(self) -> None:
         rope, table = self.rope, _tables.get(self.rope)
         if table is None:
-            positions = np.arange(rope.max_positions, dtype=np.float32)
-            angles = np.outer(positions, np.array(rope.frequencies, np.float32))
+            angles = _angles(rope.max_positions, rope.frequencies)
+            if rope.short_length:  # the rows for short texts come first
+                angles = np.vstack([_angles(rope.short_length, rope.short_frequencies), angles])
             # On Arm, the bits of torch's own cosines depend on the number of threads.
             table = torch.from_numpy(np.hstack([np.cos(angles), np.sin(angles)])) * rope.gain
-        self.cos_sin = _tables[rope] = table
+        self.cos_sin, self.short_rows = _tables.setdefault(rope, table), rope.short_length
 
     def forward_native(
-        self, positions: Tensor, query: Tensor, key: Tensor
+        self, query: Tensor, key: Tensor, positions: Tensor, text_lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
-        cos, sin = self.cos_sin[positions, None].chunk(2, dim=-1)  # [tokens, 1, pairs]
+        rows = positions + (text_lengths > self.short_rows) * self.short_rows
+        cos, sin = self.cos_sin[rows, None].chunk(2, dim=-1)  # [tokens, 1, pairs]
         return self._rotate(query, cos, sin), self._rotate(key, cos, sin)
 
-    def forward_cpu(self, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    def forward_cpu(
+        self, query: Tensor, key: Tensor, positions: Tensor, text_lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
         new_query, new_key = self.kernels.empty(query.shape), self.kernels.empty(key.shape)
-        rotate = self.kernels.rotary_embedding
-        rotate(new_query, query, positions, self.cos_sin, self.head_size, self.is_neox_style)
-        rotate(new_key, key, positions, self.cos_sin, self.head_size, self.is_neox_style)
+        table = self.cos_sin, self.short_rows, self.head_size, self.is_neox_style
+        self.kernels.rotary_embedding(new_query, query, positions, text_lengths, *table)
+        self.kernels.rotary_embedding(new_key, key, positions, text_lengths, *table)
         return new_query, new_key
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -60,3 +65,7 @@ class RotaryEmbedding(CustomOp):
             a, b = turned[..., 0::2], turned[..., 1::2]
             parts = [torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(-2)]
         return torch.cat([*parts, kept], dim=-1).reshape(x.shape)
+
+
+def _angles(length: int, frequencies: tuple[float, ...]) -> NDArray[np.float32]:
+    return np.outer(np.arange(length, dtype=np.float32), np.array(frequencies, np.float32))

@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from corelm import LLM
+from corelm.server.cli import check
 from tests.oracle import our_logprobs, transformers_logprobs
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -89,14 +91,18 @@ def write_tiny(folder, model_type="qwen3", dtype=torch.bfloat16, shard="1GB", **
     defaults = TINY | OWN_SIZES.get(model_type, {})
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **defaults | options))
-    # transformers starts norms at one and biases at zero, which would hide their misuse.
+    randomized(model).to(dtype).save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def randomized(model):
+    """transformers starts norms at one and biases at zero, which would hide their misuse."""
     for name, weight in model.named_parameters():
         weight.data = torch.randn_like(weight) * 0.2 + weight.data * ("norm" in name)
         if name.endswith("A_log"):  # from heads that forget at once to heads that remember
             weight.data = torch.linspace(-6, 2, len(weight))
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    byte_tokenizer().save_pretrained(folder)
-    return folder
+    return model
 
 
 def edit_json(path, drop=(), **changes):
@@ -116,6 +122,12 @@ def random_tokens(count, seed=0):
 
 def eager(folder, **settings):
     return LLM(folder, **{"enforce_eager": True} | settings)
+
+
+def passes_check(*flags):
+    with pytest.raises(SystemExit) as ended:
+        check.main([*map(str, flags), "--enforce-eager"])
+    return not ended.value.code
 
 
 def replays(llm):

@@ -45,7 +45,9 @@ def ignores_the_window(real, op, *args):
 FAULTS = {
     RMSNorm: lambda real, op, x, *residual: real(op, as_if_packed(x), *residual),
     PagedAttention: lambda real, op, q, k, v, layout: real(op, q, k, as_if_packed(v), layout),
-    RotaryEmbedding: lambda real, op, positions, q, k: real(op, positions // 2, q, k),
+    RotaryEmbedding: lambda real, op, q, k, positions, lengths: real(
+        op, q, k, positions // 2, lengths
+    ),
     Linear: lambda real, op, x: real(op, x) * (1.1 if len(x) == 1 else 1),
     SiluAndMul: refuses,
     VocabHead: wrong_ids,

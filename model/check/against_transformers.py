@@ -66,9 +66,11 @@ def diagnose(
     prompt = prompt[: plan.cache.max_len]
     blocks = range(math.ceil(len(prompt) / BLOCK_SIZE))[::-1]
     plan = replace(plan, cache=CachePlan(len(blocks), slots=1, max_len=len(prompt)))
-    split = max(1, len(prompt) - DECODE_STEPS)
-    steps = [[Chunk(prompt[:split], 0, blocks, min(split, SCORED_TOKENS))]]
-    steps += [[Chunk([prompt[at]], at, blocks, 1)] for at in range(split, len(prompt))]
+    length, split = len(prompt), max(1, len(prompt) - DECODE_STEPS)
+    steps = [[Chunk(prompt[:split], 0, blocks, min(split, SCORED_TOKENS), text_length=length)]]
+    steps += [
+        [Chunk([prompt[at]], at, blocks, 1, text_length=length)] for at in range(split, len(prompt))
+    ]
 
     comparisons = compare_ops(plan, load_model, steps)
     rows = sum(step[0].wanted for step in steps)

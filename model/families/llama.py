@@ -27,7 +27,7 @@ class LlamaAttention(Layer):
 
     def forward(self, x: Tensor, layout: BatchLayout) -> Tensor:
         q, k, v = self.qkv_proj.heads(x, self.head_size)
-        q, k = self.rotary_emb(layout.positions, q, k)
+        q, k = self.rotary_emb(q, k, layout.positions, layout.text_lengths)
         return self.o_proj(self.attn(q, k, v, layout))
 
 

@@ -31,7 +31,9 @@ class Qwen3Attention(Layer):
 
     def forward(self, x: Tensor, layout: BatchLayout) -> Tensor:
         q, k, v = self.qkv_proj.heads(x, self.head_size)  # each is [tokens, heads, head_size]
-        q, k = self.rotary_emb(layout.positions, self.q_norm(q), self.k_norm(k))
+        q, k = self.rotary_emb(
+            self.q_norm(q), self.k_norm(k), layout.positions, layout.text_lengths
+        )
         return self.o_proj(self.attn(q, k, v, layout))
 
 

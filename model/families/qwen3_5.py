@@ -44,7 +44,9 @@ class GatedAttention(Layer):
     def forward(self, x: Tensor, layout: BatchLayout) -> Tensor:
         q_and_gate, k, v = self.qkv_proj.heads(x, self.head_size)
         q, gate = q_and_gate[:, 0::2], q_and_gate[:, 1::2]  # each head's gate follows its query
-        q, k = self.rotary_emb(layout.positions, self.q_norm(q), self.k_norm(k))
+        q, k = self.rotary_emb(
+            self.q_norm(q), self.k_norm(k), layout.positions, layout.text_lengths
+        )
         x = self.attn(q, k, v, layout).view(gate.shape)
         return self.o_proj(self.gate(x, gate).flatten(1))
 

@@ -86,7 +86,7 @@ class SizeEstimator:
                 return op.weight.abs()[None], residual
             case RMSNormGated(), [_, gate]:
                 return gate * op.weight.abs()
-            case RotaryEmbedding(), [_, query, key]:
+            case RotaryEmbedding(), [query, key, *_]:
                 self._rotated_pairs = len(op.rope.frequencies)
                 return query, key
             case SiluAndMul(), [x]:

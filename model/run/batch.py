@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +34,7 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]
     wanted: int  # how many of the last ones need their hidden state
     slots: Slots = Slots()
+    text_length: int = 0  # if the sequence's known tokens go on after these
 
 
 def flatten(chunks: Sequence[Chunk]) -> tuple[Tensor, BatchLayout, Tensor]:
@@ -54,18 +56,20 @@ def flat_arrays(chunks: Sequence[Chunk]) -> list[memoryview]:
     tables: list[int] = []
     slots: list[int] = []
     snapshots: list[int] = []
+    lengths: list[int] = []
     starts, width = [0], max(len(chunk.blocks) for chunk in chunks)
-    for own_ids, start, blocks, _, own_slots in chunks:
+    for own_ids, start, blocks, _, own_slots, text_length in chunks:
         snapshots += [-1] * len(own_ids)
         for seen, slot in own_slots.snapshots.items():
             snapshots[len(token_ids) + seen - start - 1] = slot
         token_ids += own_ids
         positions += range(start, start + len(own_ids))
+        lengths += [max(text_length, start + len(own_ids))] * len(own_ids)
         starts.append(len(token_ids))
         tables += [*blocks, *[0] * (width - len(blocks))]
         slots += own_slots.source, own_slots.target
-    parts = (token_ids, 0), (positions, 0), (starts, 0), (tables, width), (slots, 2), (snapshots, 0)
-    return [as_array("i", values, columns) for values, columns in parts]
+    parts = token_ids, positions, starts, tables, slots, snapshots, lengths
+    return [*map(partial(as_array, "i"), parts, (0, 0, 0, width, 2, 0, 0))]
 
 
 def as_array(kind: Literal["i", "d"], values: Sequence[Any], columns: int = 0) -> memoryview:

@@ -115,6 +115,9 @@ class Engine:
                     self.metrics.count_draft(len(job.draft), accepted)
                 if event.finish_reason:
                     self._finish(event.request, event.choice)
+                elif sequence.must_restart:
+                    sequence.is_long = True
+                    self.scheduler.restart(sequence)
                 elif not self.speculator:
                     sequence.plan([])
         if self.speculator:

@@ -1,5 +1,6 @@
 """One choice of a request: its tokens, its stop rules, and the events that it gives."""
 
+from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.errors import RequestError
 from corelm.model.run.batch import Chunk
 from corelm.model.run.runner import Job
@@ -45,10 +46,23 @@ class SequenceState(Schedulable):
         self.timeline = Timeline(request.arrival)
         self.prompt_scores = request.prompt_scores[choice // params.n]
         self.error: RequestError | None = None
+        self._short_length = validator.short_length
+        self.is_long = len(prompt) > self._short_length
 
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def draft_end(self) -> int:
+        """A draft stays within the reply, its blocks, and the texts that share its RoPE."""
+        end = min(self.final_length - 1, len(self.blocks) * BLOCK_SIZE)
+        return end if self.is_long else min(end, self._short_length)
+
+    @property
+    def must_restart(self) -> bool:
+        """Once a text outgrows LongRoPE's short frequencies, all of it is computed again."""
+        return not self.is_long and len(self.tokens) > self._short_length
 
     def job(self, positions: range) -> Job:
         """The work of computing these positions. Those past the known tokens are the draft's."""
@@ -62,7 +76,8 @@ class SequenceState(Schedulable):
         draft = draft[: max(0, len(allowed) - 1)]
         tokens = self.tokens[positions.start : positions.stop] + draft
         slots = self.slots.up_to(positions.start + len(tokens)) if self.draft else self.slots
-        chunk = Chunk(tokens, positions.start, self.blocks, len(targets) + len(allowed), slots)
+        wanted = len(targets) + len(allowed)
+        chunk = Chunk(tokens, positions.start, self.blocks, wanted, slots, len(self.tokens))
         return Job(chunk, self.sampler, targets, draft, allowed)
 
     def _allowed(self, draft: list[int]) -> list[Bitmask | None]:

@@ -38,8 +38,8 @@ def rms_norm_gated(ops, weight, *options, **keywords):
     return loaded(RMSNormGated(ops, len(weight), *options, **keywords), weight=weight)
 
 
-def rotary_embedding(ops, head_size, frequencies, positions, gain=1.0, is_neox_style=True):
-    rope = Rope(tuple(frequencies), gain, positions)
+def rotary_embedding(ops, head_size, frequencies, positions, gain=1.0, is_neox_style=True, short=0):
+    rope = Rope(tuple(frequencies), gain, positions, short, tuple(frequencies[::-1]))
     return loaded(RotaryEmbedding(ops, head_size, rope, is_neox_style))
 
 

@@ -103,9 +103,10 @@ def rotary_embedding():
             for tokens in ROWS:
                 positions = torch.randint(500, (tokens,), dtype=torch.int32)
                 q, k, _ = fused_qkv(tokens, 4, 2, head_size)
-                calls += [(positions, q, k), (positions, q.flatten(1), k.flatten(1))]
-                calls += [(positions, x, k) for x in layouts(tokens, 3, head_size)]
-            yield (head_size, torch.rand(pairs).tolist(), 500, 1.1, neox), calls
+                places = positions, positions + torch.randint_like(positions, 1, 200)
+                calls += [(q, k, *places), (q.flatten(1), k.flatten(1), *places)]
+                calls += [(x, k, *places) for x in layouts(tokens, 3, head_size)]
+            yield (head_size, torch.rand(pairs).tolist(), 500, 1.1, neox, 300 * neox), calls
 
 
 def linear():
@@ -133,7 +134,8 @@ def vocab_head():
 def sampler():
     """Flat and peaked logits, with ties; every mix of rules; masks, adjustments and short lists."""
     rules = product((0.3, 1.7), (0, 1, 20, 1500, 10**6), (1, 0.9, 0.02), (0, 0.1))
-    draws = [Draw(*rule, 2**32 - 1, 7, row, 3) for row, rule in enumerate(rules)]
+    spans = [(0, 3 * (row % 2), 3 * row, 3 * row + 3) for row in range(60)]
+    draws = [Draw(*rule, 2**32 - 1, 7, row, *spans[row]) for row, rule in enumerate(rules)]
     settings, rows, calls = torch.tensor(draws, dtype=torch.float64), len(draws), []
     for vocab, spread in ((3, 1), (70, 3), (4200, 0.2), (4200, 30)):
         logits = (torch.randn(rows, vocab) * spread * 8).round() / 8

@@ -77,5 +77,5 @@ def test_interleaved_partial_rotary_equals_gptjs():
     angles = torch.outer(torch.arange(6.0), frequencies)[None]
     turned = apply_rotary_pos_emb(x[None, ..., :8], angles.sin(), angles.cos())[0]
     rotary = build.rotary_embedding(CONFIG, 20, frequencies.tolist(), 6, is_neox_style=False)
-    actual, _ = rotary.forward_native(torch.arange(6), x, x)
+    actual, _ = rotary.forward_native(x, x, torch.arange(6), torch.full([6], 6))
     torch.testing.assert_close(actual, torch.cat([turned, x[..., 8:]], dim=-1))

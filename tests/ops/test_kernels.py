@@ -122,7 +122,7 @@ def test_kernels_raise_on_what_they_cannot_handle(isa):
         lambda: kernels.rms_norm(torch.empty(8, 3).T, x, torch.ones(8), 1e-6),
         lambda: build.linear(config, torch.randn(4, 9))(x),
         lambda: kernels.linear(torch.empty(3, 4), x, torch.zeros(99).byte(), torch.empty(0)),
-        lambda: build.rotary_embedding(config, 8, [1.0], 10)(ids, x, x),
+        lambda: build.rotary_embedding(config, 8, [1.0], 10)(x, x, ids, ids),
         lambda: build.vocab_head(config, torch.randn(50, 8)).weight.rows(ids),
         lambda: attention(q, k, v, flatten([Chunk([0] * 3, 0, [2], 0)])[1]),
         lambda: attention(q, k, v, flatten([Chunk([0] * 3, 31, [1], 0)])[1]),

@@ -56,7 +56,8 @@ def test_ops_on_rows(isa, rng):
     check(isa, SigmoidAndMul, (), (x, y))
     check(isa, RMSNormGated, (torch.randn(width), 1e-6, None, rng.random() < 0.5), (x, y))
     rotary = width, torch.rand(size(rng, width // 2)).tolist(), 50, 1.0, rng.random() < 0.5
-    check(isa, RotaryEmbedding, rotary, (torch.randint(50, (rows,), dtype=torch.int32), x, y))
+    positions = torch.randint(50, (rows,), dtype=torch.int32)
+    check(isa, RotaryEmbedding, rotary, (x, y, positions, positions + 1))
 
 
 @given(rng=RANDOM)

@@ -40,7 +40,7 @@ class PoolingSequence(SequenceState):
     def job(self, positions: range) -> Job:
         tokens = self.tokens[positions.start : positions.stop]
         wanted = max(0, positions.stop - self._next)
-        chunk = Chunk(tokens, positions.start, self.blocks, wanted, self.slots)
+        chunk = Chunk(tokens, positions.start, self.blocks, wanted, self.slots, len(self.tokens))
         return PoolingJob(chunk, self.sampler)
 
     def advance(self, job: Job) -> Event | None:

@@ -2,16 +2,15 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from corelm.configs.engine import BLOCK_SIZE
 
 # A full block's key is its tokens and the serial number of the prefix that comes before it.
 # Keys are compared whole, so a hash collision cannot give one prompt another's KV cache.
-# A cache salt stands in for the empty prefix.
-Prefix = int | str
+# The empty prefix is whatever else the blocks depend on, such as a cache salt.
+Prefix = Hashable
 Key = tuple[Prefix, tuple[int, ...]]
-EMPTY_PREFIX = 0
 
 
 class BlockPool:
@@ -26,7 +25,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unused, oldest first
         self._cached: dict[Key, tuple[int, int]] = {}  # block and serial number
         self._keys: dict[int, Key] = {}
-        self._serials = itertools.count(EMPTY_PREFIX + 1)
+        self._serials = itertools.count(1)
 
     @property
     def free(self) -> int:

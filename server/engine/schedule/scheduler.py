@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.model.run.batch import Slots
-from corelm.server.engine.schedule.blocks import EMPTY_PREFIX, BlockPool, Prefix
+from corelm.server.engine.schedule.blocks import BlockPool, Prefix
 from corelm.server.engine.schedule.shares import Share, divide_seats, first_to_yield, yielding_to
 from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.schedule.token_budget import TokenBudget
@@ -28,18 +28,23 @@ class Schedulable:
     owner: Hashable  # its request
     reads_prefix_cache: bool = True
     cache_salt: str | None = None
+    is_long: bool = True  # under LongRoPE, short and long texts share no prefix
     is_paused: bool = False  # it keeps its blocks, but computes nothing in this step
     draft: list[int] = field(default_factory=list)
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
     slots: Slots = field(default_factory=Slots)  # for its latest chunk
-    prefix: Prefix = EMPTY_PREFIX  # the serial number of its full blocks so far
+    prefix: Prefix = 0  # the serial number of its full blocks so far
     cached_tokens: int | None = None  # prefix cache hits when it was first admitted
     expected_prefill: int | None = None  # while it waits: its tokens less the hits when first seen
 
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def first_prefix(self) -> Prefix:
+        return self.cache_salt, self.is_long
 
 
 S = TypeVar("S", bound=Schedulable)
@@ -93,6 +98,14 @@ class Scheduler(Generic[S]):
         if share := self.shares.get(owner):
             share.is_held, self._seated = is_held, []
             self._blocked.clear()
+
+    def restart(self, sequence: S) -> None:
+        """It is computed again, as far as the prefix cache does not have it."""
+        self._stop(sequence)
+        sequence.expected_prefill = None
+        self.shares[sequence.owner].waiting.appendleft(sequence)
+        self.waiting.add(sequence)
+        self._blocked.clear()
 
     def usage(self) -> float:
         return 1 - self.pool.free / self.pool.size
@@ -228,14 +241,14 @@ class Scheduler(Generic[S]):
     def _hits(self, sequence: S) -> list[tuple[int, int]]:
         if not (self.caches_prefixes and sequence.reads_prefix_cache):
             return []
-        return list(self.pool.match(sequence.tokens, sequence.cache_salt or EMPTY_PREFIX))
+        return list(self.pool.match(sequence.tokens, sequence.first_prefix))
 
     def _admit(self, share: Share[S]) -> S | None:
         """Starts its first waiting sequence, if it has a seat and all its known tokens fit."""
         if len(share.running) >= share.seats:
             return None
         sequence = share.waiting[0]
-        sequence.prefix, hits = sequence.cache_salt or EMPTY_PREFIX, self._hits(sequence)
+        sequence.prefix, hits = sequence.first_prefix, self._hits(sequence)
         prefixes = [serial for _, serial in hits]
         skipped = self.states.reusable(prefixes) if self.states else len(hits)
         if skipped is None:
@@ -273,12 +286,7 @@ class Scheduler(Generic[S]):
         return prefixes
 
     def _preempt(self, share: Share[S]) -> None:
-        """Its newest sequence is recomputed later, as far as the prefix cache has lost it."""
-        self._stop(sequence := share.running[-1])
-        sequence.expected_prefill = None
-        share.waiting.appendleft(sequence)
-        self.waiting.add(sequence)
-        self._blocked.clear()
+        self.restart(share.running[-1])
         self.preemptions += 1
 
     def _stop(self, sequence: S) -> None:

@@ -105,7 +105,7 @@ class OwnCache:
         progress.guesses = ()
 
     def _start(self, sequence: SequenceState) -> Progress:
-        hashes = [hash(sequence.cache_salt)]
+        hashes = [hash(sequence.first_prefix)]
         if self._state_slots:
             taken = {progress.place.known.target for progress in self._progress.values()}
             slot = min({*range(0, self._state_slots, 2)} - taken)

@@ -152,7 +152,9 @@ class ModelDrafter:
         for sequence, place in places.items():
             if left and (behind := len(sequence.tokens) - place.computed) > MOST_PENDING:
                 tokens = self._known(sequence, place.computed, min(behind - 1, left))
-                chunk = Chunk(tokens, place.computed, sequence.blocks, 0, place.known)
+                chunk = Chunk(
+                    tokens, place.computed, sequence.blocks, 0, place.known, len(sequence.tokens)
+                )
                 jobs.append(Job(chunk, self._sampler(sequence)))
                 place.computed, left = place.computed + len(tokens), left - len(tokens)
         if jobs:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-from corelm.configs.engine import BLOCK_SIZE, EngineConfig
+from corelm.configs.engine import EngineConfig
 from corelm.configs.speculation import Speculation
 from corelm.model.layers import CausalLM
 from corelm.model.load.memory import NOTHING
@@ -93,6 +93,4 @@ class Speculator:
             self._costs_of(len(jobs)).record(seconds, self._drafting_seconds, lengths, tokens)
 
     def _room(self, sequence: SequenceState) -> int:
-        """A draft stays within the reply's length, and within the blocks that the sequence has."""
-        end = min(sequence.final_length - 1, len(sequence.blocks) * BLOCK_SIZE)
-        return min(self.settings.num_speculative_tokens, end - len(sequence.tokens))
+        return min(self.settings.num_speculative_tokens, sequence.draft_end - len(sequence.tokens))

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from corelm import SamplingParams, StartError
 from corelm.ops.attention import PagedAttention
-from corelm.server.cli import check, quantize
+from corelm.server.cli import quantize
 from tests.checkpoints import (
     assert_beats_bfloat16,
     assert_matches_transformers,
@@ -19,6 +19,7 @@ from tests.checkpoints import (
     edit_weights,
     essence,
     logprob_errors,
+    passes_check,
     random_tokens,
     replays,
     write_tiny,
@@ -89,12 +90,6 @@ def written(tmp_path_factory):
 
 def seeded(count=40):
     return SamplingParams(max_tokens=count, seed=1, logprobs=2, ignore_eos=True)
-
-
-def passes_check(*flags):
-    with pytest.raises(SystemExit) as ended:
-        check.main([*map(str, flags), "--enforce-eager"])
-    return not ended.value.code
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -170,10 +165,20 @@ def test_a_wrong_kernel_is_named_and_replaced(written, monkeypatch, caplog, op):
     assert caplog.text.count("WRONG KERNEL") == 1 and f"WRONG KERNEL: {op.name} " in caplog.text
 
 
-def test_a_short_context_gets_longropes_short_factors(tmp_path):
-    write_tiny(tmp_path, "phi3", **longrope(6, 512))
-    assert_matches_transformers(tmp_path, max_model_len=512)
-    assert logprob_errors(eager(tmp_path, dtype="float32"), tmp_path)[0].max() > 0.01
+@pytest.mark.parametrize("drafter", [None, {"quantization": "int8"}])
+def test_longrope_follows_the_length_of_each_text(tmp_path, drafter):
+    """The prompts share blocks, and one of the replies crosses the limit."""
+    write_tiny(tmp_path, "phi3", **longrope(6, 80))
+    llm = eager(tmp_path, dtype="float32", max_num_batched_tokens=50, speculative_config=drafter)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    prompts = [random_tokens(200)[:length] for length in (40, 200, 66, 80, 81)]
+    for result in llm.generate(prompts, seeded(20)) + llm.generate(prompts, seeded(20)):
+        ids, [output] = [*result.prompt_token_ids], result.outputs
+        for token, scores in zip(output.token_ids, output.logprobs, strict=True):
+            expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(0)[token]
+            assert abs(scores[token].logprob - expected) < 2e-4
+            ids.append(token)
+    assert result.num_cached_tokens == 64
 
 
 def test_experts_in_one_tensor_as_qwen3_5_is_published(written, tmp_path):
