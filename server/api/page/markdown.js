@@ -1,89 +1,104 @@
-// Renders the common part of Markdown. It only ever makes text nodes of its input, so markup stays text.
+// Shows a reply, which the server formats. What it has not formatted yet, or cannot, is plain text.
 
-function element(tag, ...children) {
-  const node = document.createElement(tag);
-  node.append(...children);
-  return node;
+const LEAST_PAUSE_MS = 250, PAUSE_AFTER_FAILURE_MS = 5000;
+const CPU_SHARE = 0.02;  // of one of the server's cores, for formatting a reply while it grows
+const MAY_BE_MARKUP = /[^\p{L}\p{N} ,.']/u;
+const LAST_BLOCK = ":is(ul, ol, li, blockquote, p, figure, pre, h1, h2, h3, h4, h5, h6):last-child";
+
+// One request at a time, so that opening a long chat does not fill the server's queue.
+let formatting = Promise.resolve();
+
+function fetchHtml(text) {
+  const result = formatting.then(() => fetchJson("markdown", {text}));
+  formatting = result.catch(() => {});
+  return result;
 }
 
-async function copy(text, button) {
-  if (navigator.clipboard) {
-    await navigator.clipboard.writeText(text);
-  } else {  // a page from another host has no clipboard object, unless it came over HTTPS
-    document.addEventListener("copy", event => {
-      event.clipboardData.setData("text/plain", text);
-      event.preventDefault();
-    }, {once: true});
-    document.execCommand("copy");
+function nodesOf(html) {
+  const {content} = Object.assign(document.createElement("template"), {innerHTML: html});
+  for (const link of content.querySelectorAll("a"))
+    Object.assign(link, {title: link.href, target: "_blank", rel: "noreferrer"});
+  for (const pre of content.querySelectorAll("pre")) {
+    const figure = fromTemplate("code"), code = pre.firstChild;
+    figure.querySelector("span").textContent = code.dataset.info ?? "";
+    code.textContent = code.textContent.replace(/\n$/, "");
+    pre.replaceWith(figure);
+    figure.append(pre);
   }
-  button.textContent = "Copied";
-  setTimeout(() => button.textContent = "Copy", 1500);
+  return [...content.children];
 }
 
-const SPAN = /(`[^`\n]+`|\*\*[^*\n]+\*\*|(?<![\w*])\*[^\s*][^*\n]*\*|\[[^[\]\n]+\]\(https?:\/\/[^\s()]+\))/;
+class MarkdownView {
+  #node;
+  #text = "";
+  #formatted = "";  // the start of the text that is shown as HTML
+  #isRefused = false;  // the text is beyond the server's limits
+  #isGrowing = false;
+  #isBusy = false;
+  #endPause = () => {};
+  #restOfLine = Object.assign(document.createElement("span"), {className: "plain"});
+  #laterLines = Object.assign(document.createElement("div"), {className: "plain"});
 
-function span(text) {
-  if (text.startsWith("`")) return element("code", text.slice(1, -1));
-  if (text.startsWith("**")) return element("strong", ...inline(text.slice(2, -2)));
-  if (text.startsWith("*")) return element("em", text.slice(1, -1));
-  const [label, href] = text.slice(1, -1).split("](");
-  return Object.assign(element("a", label), {href, title: href, target: "_blank", rel: "noreferrer"});
-}
-
-function inline(text) {
-  return text.split(SPAN).map((part, index) => index % 2 ? span(part) : part);
-}
-
-const FENCE = /^\s*(`{3,})/, HEADING = /^#{1,6} /, ITEM = /^\s*(?:[-*+]|(\d{1,9})[.)]) +/, QUOTE = /^> ?/;
-
-function takeWhile(lines, belongs) {
-  const end = lines.findIndex(line => !belongs(line));
-  return lines.splice(0, end < 0 ? lines.length : end);
-}
-
-function codeBlock(lines) {
-  const opening = lines.shift(), [, fence] = opening.match(FENCE), indent = opening.indexOf("`");
-  const code = takeWhile(lines, line => !line.trim().startsWith(fence))
-    .map(line => line.slice(Math.min(indent, line.search(/\S|$/)))).join("\n");
-  lines.shift();
-  const button = element("button", "Copy");
-  button.onclick = () => copy(code, button);
-  return element("figure", element("pre", element("code", code)), button);
-}
-
-function list(lines) {
-  const [, number] = lines[0].match(ITEM), indent = lines[0].search(/\S/);
-  const node = Object.assign(element(number ? "ol" : "ul"), {start: number});
-  while (ITEM.test(lines[0] ?? "") && lines[0].search(/\S/) === indent) {
-    const text = lines.shift().replace(ITEM, "");
-    const nested = takeWhile(lines, line => !line.trim() || line.search(/\S/) > indent);
-    node.append(element("li", ...inline(text), ...blocks(nested)));
+  constructor(node) {
+    this.#node = node;
+    node.onclick = ({target}) => {
+      if (target.matches("button")) copy(target.closest("figure").querySelector("code").textContent, target);
+    };
   }
-  return node;
-}
 
-function block(lines) {
-  const [first] = lines;
-  if (FENCE.test(first)) return codeBlock(lines);
-  if (ITEM.test(first)) return list(lines);
-  if (HEADING.test(first)) return element("h3", ...inline(lines.shift().replace(HEADING, "")));
-  if (QUOTE.test(first))
-    return element("blockquote", ...blocks(takeWhile(lines, line => QUOTE.test(line)).map(line => line.replace(QUOTE, ""))));
-  const isPlain = line => line.trim() && ![FENCE, ITEM, HEADING, QUOTE].some(start => start.test(line));
-  return element("p", ...inline(takeWhile(lines, isPlain).join("\n")));
-}
+  show(text, isGrowing) {
+    if (!text.startsWith(this.#text)) {
+      [this.#formatted, this.#isRefused] = ["", false];
+      this.#node.replaceChildren();
+    }
+    [this.#text, this.#isGrowing] = [text, isGrowing];
+    this.#showRest();
+    if (!isGrowing) this.#endPause();
+    if (!this.#isBusy) this.#keepFormatting();
+  }
 
-function blocks(lines) {
-  const nodes = [];
-  while (lines.length) lines[0].trim() ? nodes.push(block(lines)) : lines.shift();
-  return nodes;
-}
+  get #rest() {
+    return this.#text.slice(this.#formatted.length);
+  }
 
-// Blocks that are unchanged stay in place, so that a selection survives a growing reply.
-function showMarkdown(parent, text) {
-  const nodes = blocks(text.split(/\r?\n/));
-  const kept = nodes.findIndex((node, index) => !node.isEqualNode(parent.children[index] ?? null));
-  if (kept < 0 && nodes.length === parent.children.length) return;
-  while (parent.children.length > Math.max(kept, 0)) parent.lastChild.remove();
-  parent.append(...nodes.slice(Math.max(kept, 0)));
+  // The rest of the line goes on inside the last block, and so does all the rest of a code block.
+  #showRest() {
+    const block = this.#restOfLine.isConnected && this.#restOfLine.parentNode, rest = this.#rest;
+    const lineEnd = !block ? 0 : block.matches("pre") ? rest.length : rest.search(/\n|$/);
+    const isFirst = !this.#restOfLine.previousSibling?.textContent;  // as after a fence's opening line
+    showText(this.#restOfLine, rest.slice(isFirst && rest.startsWith("\n") ? 1 : 0, lineEnd));
+    showText(this.#laterLines, rest.slice(lineEnd).replace(/^\n+/, ""));
+    if (!this.#laterLines.textContent) this.#laterLines.remove();
+    else if (!this.#laterLines.parentNode) this.#node.append(this.#laterLines);
+  }
+
+  #showHtml(text, html) {
+    this.#formatted = text;
+    this.#restOfLine.remove();
+    this.#laterLines.remove();
+    patch(this.#node, nodesOf(html));
+    let block = this.#node;
+    while (block.lastElementChild?.matches(LAST_BLOCK)) block = block.lastElementChild;
+    if (block !== this.#node) block.append(this.#restOfLine);
+    this.#showRest();
+  }
+
+  async #keepFormatting() {
+    this.#isBusy = true;
+    while (!this.#isRefused && (this.#isGrowing ? MAY_BE_MARKUP : /\S/).test(this.#rest)) {
+      const text = this.#text.trimEnd(), wasGrowing = this.#isGrowing;
+      if (text === this.#formatted) break;
+      let pause = PAUSE_AFTER_FAILURE_MS;
+      try {
+        const {html, cpu_seconds} = await fetchHtml(text);
+        if (this.#text.startsWith(text)) keepingPlace(() => this.#showHtml(text, html));
+        pause = Math.max(LEAST_PAUSE_MS, 1000 * cpu_seconds / CPU_SHARE);
+      } catch (error) {
+        if (error.param === "text" && this.#text.startsWith(text)) this.#isRefused = true;
+        if (!wasGrowing) break;
+      }
+      if (this.#isGrowing) await new Promise(resolve => setTimeout(this.#endPause = resolve, pause));
+    }
+    this.#isBusy = false;
+  }
 }
