@@ -1,11 +1,12 @@
 """The grammar of one turn: its reasoning, then a structured answer or tool calls."""
 
+import re
+
 from corelm.configs.errors import RequestError
 from corelm.server.chat.conversation import TurnRequest
 from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN, OutputParser, Thinking
 from corelm.server.schema import Json
 from corelm.server.text.grammar import ANY_TEXT, Grammar, literal
-from corelm.server.text.json_schema import simplified
 from corelm.server.text.tokenizer import Tokenizer
 
 
@@ -42,14 +43,13 @@ class TurnGrammar:
         return grammar
 
     def without_calls(self, calls: type[OutputParser]) -> Grammar:
-        self.grammar.rules.append(f"NO_CALL: {ANY_TEXT} & ~/{calls.call_pattern()}/")
-        self.grammar.start = f"{self._reasoning()} NO_CALL"
+        prose = self._text_without("NO_CALL", calls.call_pattern())
+        self.grammar.start = f"{self._reasoning()} {prose}"
         return self.grammar
 
     def _define_calls(
         self, functions: list[Json], calls: type[OutputParser], one_call: bool
     ) -> None:
-        functions = [f | {"parameters": simplified(f.get("parameters"))} for f in functions]
         rules = [calls.call_rule(self.grammar, function) for function in functions]
         opening = self._mark(calls.open) if calls.open else ""
         body = calls.calls_rule(rules, self._mark, one_call)
@@ -57,24 +57,32 @@ class TurnGrammar:
 
     def _free_answers(self, calls: type[OutputParser]) -> list[str]:
         """Any text in which no call starts, with or without calls after it."""
+        prose = self._text_without("NO_CALL", calls.call_pattern())
         if not calls.open:
-            return ["/(?s:[^{].*)/"]
-        return [ANY_TEXT, f"{self._text_through(calls.open, 'lead')} calls_body"]
+            return [prose]
+        return [prose, f"{self._text_through(prose, calls.open, 'lead')} calls_body"]
 
     def _reasoning(self) -> str:
         if self.thinking is Thinking.OFF:
             return ""
-        thought = f'{self._text_through(THINK_CLOSE, "thought")} "\\n\\n"'
+        # The parser also takes a mark that is spelled out in other tokens.
+        text = self._text_without("THOUGHT", f"(?s:.*{re.escape(THINK_CLOSE)}.*)")
+        thought = f'{self._text_through(text, THINK_CLOSE, "thought")} "\\n\\n"'
         return (
             thought
             if self.thinking is Thinking.STARTED
             else f"({self._mark(THINK_OPEN)} {thought})?"
         )
 
-    def _text_through(self, mark: str, rule_name: str) -> str:
-        """Any text, up to and including the first `mark`."""
+    def _text_without(self, name: str, pattern: str) -> str:
+        escaped = pattern.replace("/", r"\/")
+        self.grammar.rules.append(f"{name}: {ANY_TEXT} & ~/{escaped}/")
+        return name
+
+    def _text_through(self, text: str, mark: str, rule_name: str) -> str:
+        """`text`, which cannot hold `mark`, and then `mark`."""
         is_text = self.tokenizer.backend.token_to_id(mark) is None
-        self.grammar.rules.append(f"{rule_name}{'[lazy]' * is_text}: {ANY_TEXT} {self._mark(mark)}")
+        self.grammar.rules.append(f"{rule_name}{'[lazy]' * is_text}: {text} {self._mark(mark)}")
         return rule_name
 
     def _mark(self, text: str) -> str:

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from corelm.configs.errors import RequestError, first_line
 from corelm.configs.structured_outputs import StructuredOutputsParams
 from corelm.model.sampling.bitmask import Bitmask, words
-from corelm.server.text.json_schema import simplified
+from corelm.server.text.json_schema import ONE_OF_ADVICE, enforceable
 
 MAX_GRAMMAR_BYTES = 1 << 20
 ANY_TEXT = "/(?s:.*)/"
@@ -31,7 +31,6 @@ JSON_STYLE = {
     "whitespace_pattern": None,
     "item_separator": ", ?",
     "key_separator": ": ?",
-    "coerce_one_of": True,
 }
 
 
@@ -59,10 +58,15 @@ class Grammar:
     def json_schema(self, schema: str | dict[str, Any]) -> str:
         try:
             parsed = json.loads(schema) if isinstance(schema, str) else schema
-            styled = simplified(parsed) | {"x-guidance": JSON_STYLE}
+            prepared = enforceable({**parsed}, self.param)
+        except RequestError:
+            raise
         except (ValueError, TypeError, RecursionError) as error:
             raise RequestError(f"{self.param}: a schema is a JSON object", self.param) from error
-        return self._add({"json_schema": styled})
+        style = JSON_STYLE | {"coerce_one_of": prepared.is_proven}
+        if prepared.has_free_keys:  # "\u0061" would pass for another key than "a", with any value
+            style["json_allowed_escapes"] = 'nrbtf"\\'
+        return self._add({"json_schema": prepared.schema | {"x-guidance": style}})
 
     def structured(self, rule: StructuredOutputsParams) -> str:
         if rule.json is not None or rule.json_object:
@@ -116,9 +120,7 @@ class GrammarCompiler:
         text = grammar.serialize()
         try:
             with self._lock:
-                self._index = self._index or LLTokenizer(
-                    self.tokenizer.to_str(), self.vocab_size, sorted(self.eos_token_ids)
-                )
+                self._index = self._index or self._build_index()
         except ValueError as error:
             raise RequestError(
                 f"grammars cannot use this tokenizer: {first_line(error)}"
@@ -128,10 +130,21 @@ class GrammarCompiler:
             matcher = LLMatcher(self._index, text, log_level=0, limits=limits)
             return CompiledGrammar(matcher, next_mask(matcher, self.vocab_size, grammar.param))
 
+    def _build_index(self) -> LLTokenizer:
+        """It must hold every token, even those that the model has no row for."""
+        size = max(self.vocab_size, max(self.tokenizer.get_vocab().values()) + 1)
+        return LLTokenizer(self.tokenizer.to_str(), size, sorted(self.eos_token_ids))
+
 
 def next_mask(matcher: LLMatcher, vocab_size: int, param: str | None = None) -> Bitmask:
     mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
     if matcher.is_error():
         problem = " ".join(matcher.get_error().split())[:300]
+        if "coerce_one_of" in problem:
+            problem = f"a value may match two branches of a oneOf: {ONE_OF_ADVICE}"
         raise RequestError(f"{param or 'the grammar'} cannot be enforced: {problem}", param)
-    return mask[: words(vocab_size)]
+    mask = mask[: words(vocab_size)]
+    if spare := -vocab_size % 32:  # bits of the last word, for tokens that the model lacks
+        mask = mask.copy()
+        mask[-1] &= (1 << 32 - spare) - 1
+    return mask

@@ -7,8 +7,9 @@ import pydantic
 import pytest
 
 from corelm import SamplingParams, StructuredOutputsParams
+from corelm.model.sampling.bitmask import bitmask
 from corelm.server.engine.constraints import Constraints
-from tests.checkpoints import eager
+from tests.checkpoints import VOCAB_SIZE, byte_tokenizer, eager
 from tests.servers import threaded_server, undisturbed, user, wait_until
 
 
@@ -121,3 +122,17 @@ def test_rules_that_leave_nothing(client):
 def test_offline(tiny):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes", "no"]))
     assert eager(tiny).generate("a", params)[0].outputs[0].text in ("yes", "no")
+
+
+@pytest.mark.parametrize("spare", [1, 40])
+def test_a_tokenizer_larger_than_the_model(tiny_copy, requests, spare):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([f"<extra{n}>" for n in range(VOCAB_SIZE - len(tokenizer) + spare)])
+    tokenizer.save_pretrained(tiny_copy)
+    with threaded_server(tiny_copy) as client:
+        reply = client.complete(prompt="a", structured_outputs={"choice": ["yes"]})
+        assert reply["choices"][0]["text"] == "yes"
+        rule = {"grammar": f"start: <[{VOCAB_SIZE - 1}-{VOCAB_SIZE + spare - 1}]>"}
+        client.complete(prompt="a", structured_outputs=rule)
+    expected = bitmask([VOCAB_SIZE - 1], VOCAB_SIZE)
+    assert requests[-1].rules.grammar.first_mask.tolist() == expected.tolist()
