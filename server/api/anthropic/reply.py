@@ -3,7 +3,6 @@
 import json
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from corelm.configs.errors import RequestError
@@ -42,6 +41,8 @@ class MessageReply(Reply):
     ) -> None:
         super().__init__(service, request, is_streamed)
         self.parser = parser
+        # A block cannot be taken back, and clients run one with whatever they make of its input.
+        parser.streams_calls = False
         self.blocks: list[tuple[Json, list[str]]] = []  # each as it was opened, and its text
         self.has_started = False
         self.ending: Json = {"stop_reason": None, "stop_sequence": None}
@@ -55,7 +56,7 @@ class MessageReply(Reply):
         if not self.has_started:  # only now are the cached tokens known
             self.has_started = True
             yield {"type": "message_start", "message": self._message()}
-        for piece in self.parser.feed(event.text, event.finish_reason is not None):
+        for piece in self.parser.read(event):
             yield from self._add(piece)
         if event.finish_reason:
             yield from self._close_block()
@@ -98,7 +99,7 @@ class MessageReply(Reply):
         reason = "stop_sequence" if matched else "end_turn"
         if last.finish_reason == "length":
             reason = "max_tokens"
-        elif self.parser.calls_made and not self.parser.is_in_call:
+        elif self.parser.has_whole_calls:
             reason, matched = "tool_use", None
         return {"stop_reason": reason, "stop_sequence": matched}
 
@@ -120,6 +121,4 @@ class MessageReply(Reply):
 def _filled(block: Json, parts: list[str]) -> Json:
     if block["type"] != "tool_use":
         return block | {block["type"]: "".join(parts)}
-    with suppress(ValueError, RecursionError):  # arguments that were cut off stay empty
-        return block | {"input": json.loads("".join(parts))}
-    return block
+    return block | {"input": json.loads("".join(parts))}

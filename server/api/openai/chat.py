@@ -54,6 +54,16 @@ class ChatBody(GenerationBody, TurnRequest):
         )
         return request, turn
 
+    def is_incomplete(self, last: Event, parser: OutputParser) -> bool:
+        """Whether the reply ran out of tokens, or a stop cut short what has a schema."""
+        if last.finish_reason == "length" or not parser.is_cut:
+            return parser.is_cut
+        if parser.calls_made:
+            return not parser.has_whole_calls
+        if rule := self.structured_outputs:  # one that is open-ended may rely on its stop
+            return rule.regex is None and rule.grammar is None
+        return self.must_call or self.response_format.type != "text"
+
 
 @router.post("/v1/chat/completions")
 def create_chat_completion(body: ChatBody, service: ServiceArg) -> Response:
@@ -110,7 +120,8 @@ class ChatReply(ChoicesReply):
     def _delta(self, event: Event) -> Json:
         delta: Json = {}
         calls: dict[int, Json] = {}
-        for piece in self.parsers[event.choice].feed(event.text, event.finish_reason is not None):
+        with_reasoning = self.asked.include_reasoning
+        for piece in self.parsers[event.choice].read(event):
             if piece.kind in ("call", "arguments"):
                 self.calls_sent[event.choice] += piece.kind == "call"
                 index = self.calls_sent[event.choice] - 1
@@ -118,7 +129,7 @@ class ChatReply(ChoicesReply):
                 call["function"]["name" if piece.kind == "call" else "arguments"] = piece.text
                 if piece.kind == "call":
                     call |= {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
-            elif piece.kind == "content" or self.asked.include_reasoning:
+            elif piece.kind == "content" or (piece.kind == "reasoning" and with_reasoning):
                 delta[piece.kind] = delta.get(piece.kind, "") + piece.text
         return delta | ({"tool_calls": [*calls.values()]} if calls else {})
 
@@ -126,9 +137,9 @@ class ChatReply(ChoicesReply):
         logprobs = self.logprobs.for_chat(event.scores) if event.scores else None
         choice = self.common_fields(event) | {"logprobs": logprobs}
         parser = self.parsers[event.choice]
-        ended_on_calls = (
-            event.finish_reason == "stop" and parser.calls_made and not parser.is_in_call
-        )
-        if ended_on_calls and not isinstance(self.asked.tool_choice, NamedTool):
-            choice["finish_reason"] = "tool_calls"
+        if event.finish_reason and self.asked.is_incomplete(event, parser):
+            choice["finish_reason"] = "length"
+        elif event.finish_reason and parser.has_whole_calls:
+            is_named = isinstance(self.asked.tool_choice, NamedTool)
+            choice["finish_reason"] = "stop" if is_named else "tool_calls"
         return choice

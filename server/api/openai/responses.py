@@ -62,11 +62,12 @@ class ResponseReply(Reply):
 
     def frames(self, event: Event) -> Iterator[Json]:
         was_reasoning = self.parser.is_reasoning
-        for piece in self.parser.feed(event.text, event.finish_reason is not None):
+        for piece in self.parser.read(event):
             yield from self._add(piece)
         self.reasoning_tokens += len(event.token_ids) * (was_reasoning or self.parser.is_reasoning)
         if event.finish_reason:
-            self.status = "incomplete" if event.finish_reason == "length" else "completed"
+            is_incomplete = self.chat.is_incomplete(event, self.parser)
+            self.status = "incomplete" if is_incomplete else "completed"
             yield from self._close_item(self.status)
 
     def closing(self, error: RequestError | None) -> Iterator[Json]:
@@ -75,6 +76,9 @@ class ResponseReply(Reply):
         yield self._frame(self.status, response=self._response() | failure)
 
     def _add(self, piece: Piece) -> Iterator[Json]:
+        if piece.kind == "unfinished":
+            yield from self._close_item("incomplete")
+            return
         kind = ITEM_TYPES.get(piece.kind)
         if not self.items or self.items[-1]["type"] != kind:
             yield from self._close_item("completed")

@@ -1,6 +1,6 @@
 """Splits a model's output into reasoning, content and tool calls, as it arrives.
 
-It takes one character at a time, so the result does not depend on how the output is chunked.
+Whatever turns out not to be a call stays text, so nothing that the model wrote is lost.
 """
 
 import json
@@ -8,7 +8,10 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Protocol
 
+from corelm.server.chat.parsers.loose_json import LooseJson, is_loadable
+from corelm.server.chat.parsers.reader import SPACE, Reader, Reading
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
 
@@ -25,8 +28,21 @@ class Thinking(Enum):
 
 @dataclass
 class Piece:
-    kind: str  # reasoning, content, call (the text is its name) or arguments (of the last call)
+    """Its kind is reasoning, content, call (the text is its name) or arguments (of the last call).
+
+    A call's arguments add up to a JSON object, unless a piece of the kind `unfinished` ends them.
+    """
+
+    kind: str
     text: str
+
+
+class Output(Protocol):
+    """What we need of the engine's events."""
+
+    text: str
+    finish_reason: str | None
+    stop_reason: str | int | None
 
 
 class OutputParser:
@@ -38,18 +54,19 @@ class OutputParser:
     tools_in_system = False  # True if its template takes the tools from the system message
 
     def __init__(self, thinking: Thinking, functions: Sequence[Json] = (), one_call: bool = False):
-        self.calls_made = 0
-        self.is_in_call = False
+        self.streams_calls = True  # if False, a call comes whole and loadable, or else as text
+        self.is_reasoning = False
+        self.calls_made = self.calls_finished = 0
         self._functions = functions
         self._one_call = one_call
-        self._pieces: list[tuple[str, list[str]]] = []
-        self._held = self._opened_by = ""
         self._opens = (self.open, *self.other_opens) if self.open else ()
-        self._state: Callable[[], None] = {
-            Thinking.OFF: self._content_start,
-            Thinking.MAY_START: self._undecided,
-            Thinking.STARTED: self._after_mark(self._reasoning),
-        }[thinking]
+        self._reader = Reader()
+        self._pieces: list[tuple[str, list[str]]] = []
+        self._sent_to = 0  # all before this place has been sent, or was a mark
+        self._text_end = self._mark_end = 0  # of the last text that is not blank, and the last mark
+        self._is_mid_line = False  # whether the last opening mark came after other text
+        self._held_call: list[str] | None = None  # a name, then the parts of its arguments
+        self._steps = self._reply(thinking)
 
     @classmethod
     def recognizes(cls, template: str) -> bool:
@@ -85,110 +102,148 @@ class OutputParser:
 
     @classmethod
     def call_pattern(cls) -> str:
-        """A regular expression for any text in which a call starts."""
+        """A regular expression for any text in which a call may start."""
         return f"(?s:.*({'|'.join(map(re.escape, (cls.open, *cls.other_opens)))}).*)"
 
     @property
-    def is_reasoning(self) -> bool:
-        return self._state in (self._reasoning, self._call_in_reasoning)
+    def has_whole_calls(self) -> bool:
+        """Whether there are calls, and all can be run."""
+        return self.calls_finished == self.calls_made > 0
 
-    def feed(self, text: str, is_last: bool = False) -> list[Piece]:
-        self._take(text)
-        if is_last:
-            self._finish()
+    @property
+    def is_cut(self) -> bool:
+        return self._reader.is_cut
+
+    def read(self, output: Output) -> list[Piece]:
+        """The model ends its own turn only with a `stop` that the request did not cause."""
+        is_last = output.finish_reason is not None
+        is_own_end = output.finish_reason == "stop" and output.stop_reason is None
+        return self.feed(output.text, is_last, is_cut=is_last and not is_own_end)
+
+    def feed(self, text: str, is_last: bool = False, is_cut: bool = False) -> list[Piece]:
+        self._reader.characters += text
+        self._reader.has_ended, self._reader.is_cut = is_last, is_cut
+        next(self._steps, None)
         pieces, self._pieces = self._pieces, []
         return [Piece(kind, "".join(parts)) for kind, parts in pieces]
 
-    def _take(self, text: str) -> None:
-        for character in text:
-            self._held += character
-            self._state()
+    def _reply(self, thinking: Thinking) -> Reading[None]:
+        reader = self._reader
+        if thinking is Thinking.MAY_START:
+            yield from reader.take_all(SPACE)
+            if not (yield from reader.take(THINK_OPEN)):
+                reader.at, thinking = 0, Thinking.OFF
+        if thinking is not Thinking.OFF:
+            yield from self._end_mark()
+            self.is_reasoning = True
+            yield from self._reasoning()
+        yield from self._content_start()
+        while mark := (yield from self._text_to("content", self._opens * self._may_call)):
+            gap = reader.text(max(self._text_end, self._mark_end))
+            self._is_mid_line = self._text_end > self._mark_end and "\n" not in gap
+            is_quoted = reader.text(max(reader.at - 1, 0)) == "`"
+            reader.at += len(mark)
+            if not is_quoted:
+                yield from self._calls(mark)
+            self._send("content")
 
-    def _move_to(self, state: Callable[[], None]) -> None:
-        """Changes state, and gives the held text to the new state."""
-        held, self._held, self._state = self._held, "", state
-        self._take(held)
+    def _reasoning(self) -> Reading[None]:
+        reader = self._reader
+        if (yield from self._text_to("reasoning", (THINK_CLOSE, *self._opens))) in self._opens:
+            thought = yield from reader.take_to(THINK_CLOSE)
+            if (yield from reader.sees(THINK_CLOSE)):
+                reader.at -= len(thought) - len(thought.rstrip("\n"))
+            elif not reader.is_cut:
+                reader.at = self._start_of_last_calls()
+            self._send("reasoning")
+            yield from reader.take_all("\n")
+        if (yield from reader.take(THINK_CLOSE)):
+            self.is_reasoning = False
+            yield from self._end_mark()
+
+    def _start_of_last_calls(self) -> int:
+        """A model may act without closing its thought. Only calls at the very end count."""
+        trial = type(self)(Thinking.OFF, self._functions)
+        trial.streams_calls = False
+        trial.feed(self._reader.text(0), is_last=True)
+        is_text = not self._reader.text(trial._text_end).strip()
+        return self._reader.at if is_text else max(trial._text_end, self._sent_to)
+
+    def _content_start(self) -> Reading[None]:
+        """An answer in JSON may have marks in its strings."""
+        reader = self._reader
+        if self.open and (yield from reader.sees(self.open, "{", "[")) in ("{", "["):
+            yield from LooseJson(reader, lambda _: self._send("content")).read()
+
+    def _text_to(self, kind: str, marks: Sequence[str]) -> Reading[str]:
+        """Sends all before the next mark but its newlines. Returns the mark, or "" at the end."""
+        reader, stops = self._reader, "\n" + "".join(mark[0] for mark in marks)
+        while (yield from reader.peek()):
+            if marks:
+                yield from reader.take_all("\n")
+            if mark := (yield from reader.sees(*marks)):
+                return mark
+            reader.take_run(stops)
+            self._send(kind)
+        return ""
+
+    def _calls(self, mark: str) -> Reading[None]:
+        """Reads on from an opening mark. What it reads that is in no call becomes content."""
+        raise NotImplementedError
+
+    @property
+    def _may_call(self) -> bool:
+        return not (self._one_call and self.calls_made)
+
+    def _begin_call(self, name: str) -> None:
+        """Within a line it may be a sentence about a call, so there it must finish to count."""
+        self._held_call = None if self.streams_calls and not self._is_mid_line else [name]
+        if self._held_call is None:
+            self._emit("call", name)
+
+    def _write(self, arguments: str) -> None:
+        if self._held_call is None:
+            self._emit("arguments", arguments)
+        else:
+            self._held_call.append(arguments)
+
+    def _end_call(self, is_finished: bool) -> bool:
+        """False if it stays text."""
+        if self._held_call is not None:
+            name, arguments = self._held_call[0], "".join(self._held_call[1:])
+            if not (is_finished and (self.streams_calls or is_loadable(arguments))):
+                return False
+            self._emit("call", name)
+            self._emit("arguments", arguments)
+        elif not is_finished:
+            self._pieces.append(("unfinished", []))
+        self.calls_made += 1
+        self.calls_finished += is_finished
+        self._sent_to = self._reader.at
+        return True
+
+    def _close_calls(self) -> Reading[None]:
+        """Drops the closing mark, or as much of it as there is."""
+        reader = self._reader
+        yield from reader.take_all(SPACE)
+        if not (yield from reader.take(self.close)):
+            rest = reader.text(reader.at, reader.at + len(self.close))
+            reader.at += len(rest) * (reader.has_ended and self.close.startswith(rest))
+        yield from self._end_mark()
+
+    def _end_mark(self) -> Reading[None]:
+        yield from self._reader.take_all("\n")
+        self._sent_to = self._mark_end = self._reader.at
+
+    def _send(self, kind: str) -> None:
+        """What has been read since the last mark is text."""
+        text, self._sent_to = self._reader.text(self._sent_to), self._reader.at
+        self._emit(kind, text)
+        if said := text.rstrip():
+            self._text_end = self._sent_to - len(text) + len(said)
 
     def _emit(self, kind: str, text: str) -> None:
-        if kind in ("call", "arguments") and self._one_call and self.calls_made > 1:
-            return
         if self._pieces and self._pieces[-1][0] == kind != "call":
             self._pieces[-1][1].append(text)
         elif text:
             self._pieces.append((kind, [text]))
-
-    def _reaches(self, kind: str, *marks: str) -> str:
-        """Emits what cannot be the start of a mark. Returns the mark, once all of it has come."""
-        while not any(mark.startswith(self._held.lstrip("\n")) for mark in marks):
-            self._emit(kind, self._held[0])
-            self._held = self._held[1:]
-        return self._held.lstrip("\n") if self._held.lstrip("\n") in marks else ""
-
-    def _after_mark(self, state: Callable[[], None]) -> Callable[[], None]:
-        def skip_newlines() -> None:
-            self._held = self._held.lstrip("\n")
-            if self._held:
-                self._move_to(state)
-
-        return skip_newlines
-
-    def _undecided(self) -> None:
-        if self._held.lstrip() == THINK_OPEN:
-            self._held, self._state = "", self._after_mark(self._reasoning)
-        elif not THINK_OPEN.startswith(self._held.lstrip()):
-            self._move_to(self._content_start)
-
-    def _reasoning(self) -> None:
-        mark = self._reaches("reasoning", THINK_CLOSE, *self._opens)
-        if mark == THINK_CLOSE:
-            self._held, self._state = "", self._after_mark(self._content_start)
-        elif mark:
-            self._state = self._call_in_reasoning
-
-    def _call_in_reasoning(self) -> None:
-        """It is only a thought if the reasoning is closed after it. Else the reply ends on it."""
-        if self._held.endswith(THINK_CLOSE):
-            self._emit("reasoning", self._held.removesuffix(THINK_CLOSE).rstrip("\n"))
-            self._held, self._state = "", self._after_mark(self._content_start)
-
-    def _content_start(self) -> None:
-        self._move_to(self._content)
-
-    def _content(self) -> None:
-        if not self.open:
-            self._emit("content", self._held)
-            self._held = ""
-        elif mark := self._reaches("content", *self._opens):
-            self._opened_by = self.open if mark == self.open else ""
-            self._held = "" if mark == self.open else mark
-            self._state = self._call_head
-
-    def _call_head(self) -> None:
-        """Reads on from the opening mark. After the arguments comes `_call_tail`."""
-        raise NotImplementedError
-
-    def _begin_call(self, name: str) -> None:
-        self.calls_made += 1
-        self.is_in_call = True
-        self._emit("call", name)
-
-    def _call_tail(self) -> None:
-        self._held = self._held.lstrip("} \t\r\n")
-        if self._held and self._held == self.close:
-            self._held, self._state = "", self._after_mark(self._content)
-        elif not self.close.startswith(self._held):
-            self._move_to(self._content)
-
-    def _whole_call(self) -> None:
-        """What `_call_head` could not read goes back to being content."""
-        self._emit("content", self._opened_by + self._held)
-        self._held = ""
-
-    def _finish(self) -> None:
-        if self._state == self._call_in_reasoning:
-            self._move_to(self._content)
-        if self._state == self._call_head:
-            self._whole_call()
-        elif self._state != self._call_tail and not self.is_in_call:
-            self._emit("reasoning" if self.is_reasoning else "content", self._held)
-        self._held = ""

@@ -2,26 +2,25 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
+from corelm.configs.errors import RequestError
 from corelm.server.chat.parsers.base import OutputParser
+from corelm.server.chat.parsers.loose_json import LooseJson, mended
+from corelm.server.chat.parsers.reader import SPACE, Reading
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar, literal
 
-# The start of a call, as far as the brace that opens its arguments.
-CALL_HEAD = re.compile(
-    r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*("[^"\\\x00-\x1f]+")\s*,'
-    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
-)
-SEPARATORS = ";, \t\r\n"
 PYTHON_TAG = "<|python_tag|>"
+ARGUMENTS_KEYS = ("arguments", "parameters")
+LABELS = ("type", "id")  # keys of a call that say nothing of what to do
+MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*+")\s*:\s*')
+DECODER = json.JSONDecoder(parse_int=str)  # it only finds where a value ends
 
 
 class HermesCalls(OutputParser):
     open, close = "<tool_call>", "</tool_call>"
     arguments_key = "arguments"
-    _depth, _in_string, _escaped = 0, False, False
 
     @classmethod
     def recognizes(cls, template: str) -> bool:
@@ -32,55 +31,119 @@ class HermesCalls(OutputParser):
         head = f'{{"name": {literal(function["name"])}, "{cls.arguments_key}": '
         return f'{literal(head)} {grammar.json_schema(arguments_schema(function))} "}}"'
 
-    def _call_head(self) -> None:
-        if self._held[-1] == "{" and (head := CALL_HEAD.fullmatch(self._held)):
-            self._begin_call(json.loads(head[1]))
-            self._held = "{"
-            self._move_to(self._arguments)
-        elif self.close and self._held.endswith(self.close):
-            self._whole_call()
-            self._state = self._after_mark(self._content)
+    def _calls(self, mark: str) -> Reading[None]:
+        """One call, several in a row, or a list."""
+        reader, before = self._reader, self.calls_made
+        is_list = mark.endswith("[") or (yield from self._take("["))
+        end = reader.at
+        while self._may_call and (yield from self._call(is_list)):
+            yield from reader.take_all("},;" + SPACE)
+            self._sent_to = end = reader.at
+            if (yield from reader.peek()) != "{":
+                break
+        if self.calls_made > before and reader.at == end and (yield from reader.peek()) != "{":
+            yield from reader.take("]" * is_list)
+            yield from self._close_calls()
 
-    def _arguments(self) -> None:
-        if self._held == "<" and not self._in_string:  # a mark, after too few closing braces
-            self._depth, self.is_in_call = 0, False
-            self._move_to(self._call_tail)
-            return
-        character, self._held = self._held, ""
-        self._emit("arguments", character)
-        if self._in_string:
-            self._in_string = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
-        else:
-            self._in_string = character == '"'
-            self._depth += (character == "{") - (character == "}")
-        if self._depth == 0:
-            self._state, self.is_in_call = self._call_tail, False
+    def _call(self, is_in_list: bool) -> Reading[bool]:
+        """Streams a call that begins as usual. Any other is read whole first."""
+        reader = self._reader
+        yield from reader.take_all(SPACE)
+        start = reader.at
+        if not is_in_list and self._is_name(name := (yield from self._head())):
+            return (yield from self._arguments(name, is_wrapped=True))
+        reader.at = start
+        parts: list[str] = []
+        value = LooseJson(reader, parts.append, (*self._ends, "]" * is_in_list))
+        if not ((yield from reader.sees("{")) and (yield from value.read())):
+            return False
+        name, arguments = self._split("".join(parts))
+        if not (self._is_name(name) and arguments):
+            return False
+        self._begin_call(name)
+        self._write(arguments)
+        return self._end_call(is_finished=True)
 
-    def _whole_call(self) -> None:
-        """Parses calls in a list, or with keys in another order. Anything else becomes content."""
-        try:
-            calls = [*map(self._read_call, _json_values(self._call_text()))]
-        except (ValueError, AttributeError, KeyError, RecursionError):
-            calls = []
-        if not calls:
-            return super()._whole_call()
-        for name, arguments in calls:
-            self._begin_call(name)
-            self._emit("arguments", json.dumps(arguments, ensure_ascii=False))
-        self._held, self.is_in_call = "", False
-        return None
+    def _head(self) -> Reading[str]:
+        """Reads up to the arguments, and returns the name. "" if they do not follow it."""
+        if not (yield from self._take("{")):
+            return ""
+        yield from self._take('"type"', ":", '"function"', ",")
+        if not (yield from self._take('"name"', ":", '"')):
+            return ""
+        name = yield from self._reader.take_until('"\\\n')
+        for key in ARGUMENTS_KEYS:
+            if (yield from self._take('"', ",", f'"{key}"', ":")):
+                return name if (yield from self._sees_object()) else ""
+        return ""
 
-    def _call_text(self) -> str:
-        return self._held.removesuffix(self.close)
+    def _sees_object(self) -> Reading[bool]:
+        """A sentence may have braces too, as in {...}."""
+        reader = self._reader
+        yield from reader.take_all(SPACE)
+        start = reader.at
+        for first in "\"'}":
+            if (yield from self._take("{", first)):
+                reader.at = start
+                return True
+        return False
 
-    def _read_call(self, value: Any) -> tuple[str, Json]:
-        call = value["function"] if isinstance(value.get("function"), dict) else value
-        arguments = call.get("arguments", call.get("parameters", {} if self.open else None))
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if not (call["name"] and isinstance(call["name"], str) and isinstance(arguments, dict)):
-            raise ValueError("not a call")
-        return call["name"], arguments
+    def _arguments(self, name: str, is_wrapped: bool) -> Reading[bool]:
+        """`is_wrapped` says that they are the last member of the call's own object."""
+        reader = self._reader
+        self._begin_call(name)
+        is_finished = yield from LooseJson(reader, self._write, self._ends).read()
+        if is_finished and is_wrapped:
+            is_finished = yield from self._wrapper_ends()
+        if not is_finished:
+            rest = (yield from reader.take_to(*self._ends)).rstrip(SPACE)
+            self._write(rest.removesuffix("}" * is_wrapped))
+        return self._end_call(is_finished)
+
+    def _wrapper_ends(self) -> Reading[bool]:
+        """If it does not, a stray brace or quote has ended the arguments too soon."""
+        reader = self._reader
+        for label in LABELS:
+            if (yield from self._take(",", f'"{label}"', ":", '"')):
+                yield from reader.take_until('"\n')
+                yield from reader.take('"')
+        start = reader.at
+        yield from reader.take_all("," + SPACE)
+        if (yield from reader.sees("}", *self._ends)) or not (yield from reader.peek()):
+            return True
+        reader.at = start
+        return False
+
+    def _split(self, text: str) -> tuple[str, str | None]:
+        """A call's name and arguments. None for these if the object says more, or less."""
+        members = _members(text)
+        if members.keys() - LABELS == {"function"}:
+            members = _members(members["function"])
+        name = members.pop("name", "")
+        others = {key: value for key, value in members.items() if key not in LABELS}
+        if not name.startswith('"') or len(others) > 1 or others.keys() - ARGUMENTS_KEYS:
+            return "", None
+        arguments = next(iter(others.values()), "{}" if self.open else "")
+        if arguments.startswith('"'):
+            arguments = mended(json.loads(arguments)) or ""
+        return json.loads(name), arguments if arguments.startswith("{") else None
+
+    def _is_name(self, name: str) -> bool:
+        return bool(name)
+
+    @property
+    def _ends(self) -> tuple[str, ...]:
+        return self.close, *self._opens
+
+    def _take(self, *tokens: str) -> Reading[bool]:
+        """All of `tokens`, with any space before each, or nothing."""
+        reader, start = self._reader, self._reader.at
+        for token in tokens:
+            yield from reader.take_all(SPACE)
+            if not (yield from reader.take(token)):
+                reader.at = start
+                return False
+        return True
 
 
 class LlamaCalls(HermesCalls):
@@ -99,32 +162,40 @@ class LlamaCalls(HermesCalls):
 
     @classmethod
     def call_pattern(cls) -> str:
-        return r'(?s:\s*\{\s*"(name|type|parameters|arguments)".*)'
+        keys = "|".join(["name", "function", *ARGUMENTS_KEYS, *LABELS])
+        return rf"""(?s:\s*({re.escape(PYTHON_TAG)})?\s*\{{\s*["']({keys})["'].*)"""
 
-    def _content_start(self) -> None:
-        text = self._held.lstrip()
-        if text == PYTHON_TAG:
-            self._held = ""
-        elif not PYTHON_TAG.startswith(text):
-            self._move_to(self._call_head if text == "{" else self._content)
+    def _content_start(self) -> Reading[None]:
+        yield from self._take(PYTHON_TAG)
+        start = self._reader.at
+        if (yield from self._take("{")):
+            self._reader.at = start
+            yield from self._calls("")
+        self._send("content")
 
-    def _call_tail(self) -> None:
-        self._held = self._held.lstrip("}" + SEPARATORS)
-        if self._held:
-            self._move_to(self._call_head if self._held == "{" else self._content)
+    def _is_name(self, name: str) -> bool:
+        """With no mark, only the name tells a call from an answer in JSON."""
+        names = [function["name"] for function in self._functions]
+        return name in names if names else bool(name)
 
 
-def _json_values(text: str) -> Iterator[Any]:
-    """Those of a list, or several in a row."""
-    while text := text.strip(SEPARATORS):
-        value, end = json.JSONDecoder().raw_decode(text)
-        yield from value if isinstance(value, list) else [value]
-        text = text[end:]
+def _members(text: str) -> dict[str, str]:
+    """The values of a valid JSON object, each as it was written. None at all if a key repeats."""
+    members, at = {}, 0
+    while member := MEMBER.match(text, at):
+        key, at = json.loads(member[1]), DECODER.raw_decode(text, member.end())[1]
+        if key in members:
+            return {}
+        members[key] = text[member.end() : at]
+    return members
 
 
 def arguments_schema(function: Json) -> Json:
     """A function has no use for other arguments, so a plain list of properties is closed."""
     schema: Json = function.get("parameters") or {"properties": {}}
+    types = schema.get("type", "object")
+    if "object" not in (types if isinstance(types, list) else [types]):
+        raise RequestError("a function's parameters need the type object", "tools")
     listed, required = schema.get("properties"), schema.get("required", [])
     is_plain = (
         isinstance(listed, dict)
@@ -132,4 +203,4 @@ def arguments_schema(function: Json) -> Json:
         and all(str(name) in listed for name in required)
         and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
     )
-    return {"type": "object"} | ({"additionalProperties": False} if is_plain else {}) | schema
+    return ({"additionalProperties": False} if is_plain else {}) | schema | {"type": "object"}

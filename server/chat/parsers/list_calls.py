@@ -1,16 +1,17 @@
-"""Tool calls that follow one mark as a JSON list, and Mistral's later form. They arrive whole."""
+"""Tool calls that follow one mark as a JSON list, and Mistral's later form."""
 
 import hashlib
 import json
 import re
+import string
 from collections.abc import Callable
 
 from corelm.server.chat.parsers.json_calls import HermesCalls, arguments_schema
+from corelm.server.chat.parsers.reader import SPACE, Reading
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar, literal
 
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
-NAMED_HEAD = re.compile(r"\s*([^\s\[\]{}]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?\s*\{")
 
 
 class ListCalls(HermesCalls):
@@ -27,22 +28,6 @@ class ListCalls(HermesCalls):
     @classmethod
     def write(cls, calls: list[Json]) -> str:
         return f"{cls.open}{json.dumps(calls, ensure_ascii=False)}{cls.close}"
-
-    def _call_head(self) -> None:
-        if self._held[-1] == "]" and self._is_whole_list():
-            self._whole_call()
-            self._state = self._call_tail
-        else:
-            super()._call_head()
-
-    def _is_whole_list(self) -> bool:
-        try:
-            return self._held[:-1].rstrip().endswith("}") and bool(json.loads(self._call_text()))
-        except (ValueError, RecursionError):
-            return False
-
-    def _call_text(self) -> str:
-        return super()._call_text().removeprefix("<tool_call>").removeprefix("functools")
 
 
 class GraniteCalls(ListCalls):
@@ -75,14 +60,26 @@ class MistralCalls(ListCalls):
     def marks(cls) -> tuple[str, ...]:
         return cls.open, CALL_ID, ARGS
 
-    def _call_head(self) -> None:
+    def _calls(self, mark: str) -> Reading[None]:
         """It reads both of Mistral's forms."""
-        if self._held[-1] == "{" and (head := NAMED_HEAD.fullmatch(self._held)):
-            self._begin_call(head[1])
-            self._held = "{"
-            self._move_to(self._arguments)
-        else:
-            super()._call_head()
+        reader = self._reader
+        yield from reader.take_all(SPACE)
+        if (yield from reader.sees("[", "{")):
+            yield from super()._calls(mark)
+        elif (name := (yield from self._name())) and (
+            yield from self._arguments(name, is_wrapped=False)
+        ):
+            yield from self._close_calls()
+
+    def _name(self) -> Reading[str]:
+        """Reads up to the arguments. Without their mark, only a tool's name is no prose."""
+        reader = self._reader
+        name = (yield from reader.take_until("[{\n")).rstrip()
+        if (yield from reader.take(CALL_ID)):
+            yield from reader.take_all(string.ascii_letters + string.digits + "_")
+        is_known = any(function["name"] == name for function in self._functions)
+        is_name = ((yield from reader.take(ARGS)) and " " not in name) or is_known
+        return name if is_name and (yield from self._sees_object()) else ""
 
 
 class MistralNamedCalls(MistralCalls):

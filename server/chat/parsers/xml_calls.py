@@ -1,110 +1,213 @@
 """Tool calls written as <function=NAME><parameter=KEY>VALUE</parameter>...</function>."""
 
+import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 from corelm.configs.errors import RequestError
 from corelm.server.chat.parsers.base import OutputParser
-from corelm.server.chat.parsers.xml_values import (
-    VALUE_ENDS,
-    as_json,
-    is_text,
-    options_of,
-    value_rule,
-)
+from corelm.server.chat.parsers.loose_json import escaped
+from corelm.server.chat.parsers.reader import SPACE, Reading
+from corelm.server.chat.parsers.xml_values import as_json, is_text, value_rule
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar, literal
+from corelm.server.text.json_schema import enforceable
+from corelm.server.text.schema_options import Option, OptionReader, UnreadableSchemaError
 
-FUNCTION = re.compile(r"\s*<function=([^>]+)>")
-PARAMETER = re.compile(r"<\s*parameter\s*=\s*([^>]*)>")
-LOOSE_END = re.compile(r"<\s*(/\s*parameter\s*>|parameter\s*=)$")
-JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
-ROOT_KEYS = {"type", "properties", "required", "additionalProperties"}
+FUNCTION, FUNCTION_END = "<function=", "</function>"
+# Models sometimes put spaces in these.
+PARAMETER = re.compile(r"<\s*parameter\s*=(.*)>")
+PARAMETER_END = re.compile(r"<\s*/\s*parameter\s*>")
+ROOT_RULES = {"properties", "required", "additionalProperties"}
 
 
 class XmlCalls(OutputParser):
     open, close = "<tool_call>", "</tool_call>"
-    other_opens = ("<function=",)
+    other_opens = (FUNCTION,)
     lists_arguments = True
 
     @classmethod
     def recognizes(cls, template: str) -> bool:
-        return cls.open in template and "<function=" in template
+        return cls.open in template and FUNCTION in template
 
     @classmethod
     def call_rule(cls, grammar: Grammar, function: Json) -> str:
-        root = function.get("parameters") or {}
-        own, *others = options_of(root, root)
-        listed, required = own.get("properties", {}), own.get("required", [])
-        if not (isinstance(listed, dict) and isinstance(required, list)):
-            raise RequestError("a schema's properties are an object, and required a list", "tools")
-        needed = dict.fromkeys(map(str, required), True)
-        unmet = [name for name in [function["name"], *listed, *needed] if ">" in name]
-        if unmet := unmet + ["anyOf"] * len(others) + sorted(own.keys() - ROOT_KEYS):
+        try:
+            root, is_proven, _ = enforceable(function.get("parameters") or {}, "tools")
+            if not is_proven:
+                raise UnreadableSchemaError("a $ref is not of the form #/$defs/Name")
+            parameters = _parameter_rules(grammar, function["name"], OptionReader(root))
+        except (UnreadableSchemaError, RecursionError, TypeError) as error:
             raise RequestError(
-                f"{unmet[0][:50]!r} cannot be enforced in this model's calls, which are XML: "
-                "give the function a plain list of properties",
-                "tools",
-            )
-        parts = [literal(f"<function={function['name']}>\n")]
-        for name, schema in (listed | {n: True for n in needed if n not in listed}).items():
-            head, value = literal(f"<parameter={name}>\n"), value_rule(grammar, schema, root)
-            parts.append(f'({head} {value} "\\n"){"" if name in needed else "?"}')
-        return " ".join([*parts, literal("</function>")])
+                f"a function's schema cannot be enforced: {error}", "tools"
+            ) from error
+        head = literal(f"{FUNCTION}{function['name']}>\n")
+        return " ".join([head, *parameters, literal(FUNCTION_END)])
 
-    def _call_head(self) -> None:
-        if self._held[-1] == ">" and (head := FUNCTION.fullmatch(self._held)):
-            self._begin_call(head[1])
-            self._emit("arguments", "{")
-            schemas = {function["name"]: function.get("parameters") for function in self._functions}
-            self._root: Json = schemas.get(head[1]) or {}
-            self._held, self._state, self._comma = "", self._between_values, ""
-        elif self._held.endswith(self.close):
-            self._whole_call()
-            self._state = self._after_mark(self._content)
-
-    def _between_values(self) -> None:
-        if self._held[-1] != ">":
+    def _calls(self, mark: str) -> Reading[None]:
+        reader = self._reader
+        if mark == self.open:
+            yield from reader.take_all(SPACE)
+            if not (yield from reader.take(FUNCTION)):
+                return
+        name = yield from reader.take_until("<>\n")
+        if not (name.strip() and (yield from reader.take(">"))):
             return
-        tag, self._held = self._held, ""
-        if parameter := PARAMETER.search(tag):
-            listed = options_of(self._root, self._root)[0].get("properties")
-            schema = listed.get(parameter[1]) if isinstance(listed, dict) else None
-            self._options = options_of(schema, self._root)
-            self._is_text = all(map(is_text, self._options))
-            opening = '"' * self._is_text
-            self._emit("arguments", f"{self._comma}{literal(parameter[1])}: {opening}")
-            self._state, self._comma = self._value_start, ", "
-        elif tag.endswith(("</function>", self.close)):
-            self._emit("arguments", "}")
-            self._held, self.is_in_call = self.close * tag.endswith(self.close), False
-            self._move_to(self._call_tail)
+        gap = yield from reader.take_all(SPACE)
+        tag = yield from self._see_tag()
+        is_in_sentence = mark == FUNCTION and self._is_mid_line and "\n" not in gap
+        if is_in_sentence or not (PARAMETER.fullmatch(tag) or tag in (FUNCTION_END, self.close)):
+            return
+        self._begin_call(name)
+        if not (is_finished := (yield from self._parameters(name))):
+            self._write((yield from reader.take_to(self.close, *self._opens)))
+        if self._end_call(is_finished):
+            yield from self._close_calls()
 
-    def _value_start(self) -> None:
-        self._held = self._held.removeprefix("\n")
-        self._move_to(self._text if self._is_text else self._typed_value)
+    def _parameters(self, name: str) -> Reading[bool]:
+        """False if they are cut off, or other text comes between them."""
+        reader, comma = self._reader, ""
+        schemas = {function["name"]: function.get("parameters") for function in self._functions}
+        schema = OptionReader(schemas.get(name) or {})
+        objects = [option for option in _options(schema, schema.root) if option.kind == "object"]
+        self._write("{")
+        while True:
+            yield from reader.take_all(SPACE)
+            tag = yield from self._see_tag()
+            if parameter := PARAMETER.fullmatch(tag):
+                reader.at += len(tag)
+                key = parameter[1].strip()
+                self._write(f"{comma}{literal(key)}: ")
+                comma = ", "
+                homes = [option for option in objects if key in option.properties] or objects
+                stated = {"anyOf": [{"allOf": home.schemas_of(key)} for home in homes]}
+                if not (yield from self._value(_options(schema, stated), objects)):
+                    return False
+            elif PARAMETER_END.fullmatch(tag):
+                reader.at += len(tag)
+            elif tag in (FUNCTION_END, self.close) or (yield from reader.sees_end()):
+                yield from reader.take(FUNCTION_END)
+                self._write("}")
+                return True
+            else:
+                return False
 
-    def _text(self) -> None:
-        """Streams the value. One newline before its end belongs to the mark."""
-        while not any(
-            end.startswith(_squeezed(self._held.removeprefix("\n"))) for end in VALUE_ENDS
+    def _value(self, options: list[Option], objects: list[Option]) -> Reading[bool]:
+        """One newline at each end belongs to the marks. Only a string can be streamed."""
+        reader = self._reader
+        yield from reader.take("\n")
+        may_be_text = any(map(is_text, options))
+
+        def is_next_key(key: str, starts_line: bool) -> bool:
+            is_listed = any(key in option.properties for option in objects)
+            return not may_be_text or (starts_line and is_listed)
+
+        if all(map(is_text, options)):
+            self._write('"')
+            is_whole = yield from self._read_value(lambda s: self._write(escaped(s)), is_next_key)
+            self._write('"' * is_whole)
+            return is_whole
+        parts: list[str] = []
+        is_json = yield from reader.sees("[", "{", '"' * (not may_be_text))
+        is_whole = yield from self._read_value(parts.append, is_next_key, bool(is_json))
+        self._write(as_json("".join(parts), options) if is_whole else "".join(parts))
+        return is_whole
+
+    def _read_value(
+        self,
+        write: Callable[[str], None],
+        is_next_key: Callable[[str, bool], bool],
+        is_json: bool = False,
+    ) -> Reading[bool]:
+        """Stops before its end tag, or before what follows if the model forgot that."""
+        reader = self._reader
+        while (yield from reader.peek()):
+            start = reader.at
+            newline = yield from reader.take("\n")
+            tag = yield from self._see_tag()
+            parameter = PARAMETER.fullmatch(tag)
+            if (
+                PARAMETER_END.fullmatch(tag)
+                or (parameter and is_next_key(parameter[1].strip(), bool(newline)))
+                or (tag == FUNCTION_END and (yield from self._sees_last_tag()))
+            ):
+                return True
+            if is_json and (yield from reader.take('"')):  # a string may hold any tag
+                yield from reader.take_until('"\\\n')
+                while (yield from reader.take("\\\\", '\\"', "\\")):
+                    yield from reader.take_until('"\\\n')
+                yield from reader.take('"')
+            elif not newline:
+                reader.take_run('\n<"')
+            write(reader.text(start))
+        return False
+
+    def _see_tag(self) -> Reading[str]:
+        """The tag that comes next, or ""."""
+        reader, start, tag = self._reader, self._reader.at, ""
+        if (yield from reader.take("<")):
+            yield from reader.take_until("<>\n")
+            tag = reader.text(start) if (yield from reader.take(">")) else ""
+        reader.at = start
+        return tag
+
+    def _sees_last_tag(self) -> Reading[bool]:
+        """Whether the call ends with the coming </function>."""
+        reader, start = self._reader, self._reader.at
+        reader.at += len(FUNCTION_END)
+        yield from reader.take_all(SPACE)
+        is_last = (yield from reader.sees(self.close)) or (yield from reader.sees_end())
+        reader.at = start
+        return bool(is_last)
+
+
+def _options(schema: OptionReader, part: Any) -> list[Option]:
+    """A schema that was not enforced may be anything, and then tells us nothing."""
+    with suppress(UnreadableSchemaError):
+        return schema.options(part) or schema.options()
+    return schema.options()
+
+
+def _parameter_rules(grammar: Grammar, function: str, schema: OptionReader) -> list[str]:
+    objects = [option for option in schema.options(schema.root) if option.kind == "object"]
+    if not objects:
+        raise RequestError("a function's parameters need the type object", "tools")
+    own, *others = objects
+    for part in own.parts:
+        if not (
+            isinstance(part.get("properties", {}), dict)
+            and isinstance(part.get("required", []), list)
         ):
-            self._emit("arguments", literal(self._held[0])[1:-1])
-            self._held = self._held[1:]
-        if _squeezed(self._held.removeprefix("\n")) in VALUE_ENDS:
-            self._emit("arguments", '"')
-            self._move_to(self._between_values)
+            raise RequestError("a schema's properties are an object, and required a list", "tools")
+    names = [*(own.properties | own.required)]
+    unmet = [name for name in [function, *names] if re.search(r"[<>\n]|^\s|\s$", name)]
+    unmet += ["anyOf"] * bool(others) + ["enum"] * bool(own.choices)
+    if unmet := unmet + sorted(own.rules - ROOT_RULES):
+        raise RequestError(
+            f"{unmet[0][:50]!r} cannot be enforced in this model's calls, which are XML: "
+            "give the function a plain list of properties",
+            "tools",
+        )
+    rules = []
+    for name in names:
+        stated = [part for part in own.schemas_of(name) if part is not True]
+        if options := schema.options(*stated):
+            head = literal(f"<parameter={name}>\n")
+            value = value_rule(grammar, options, _standing_alone(stated, schema.root))
+            rules.append(f'({head} {value} "\\n"){"" if name in own.required else "?"}')
+        elif name in own.required:
+            raise RequestError(
+                f"no value fits the parameter {name[:50]!r}: mend its schema", "tools"
+            )
+    return rules
 
-    def _typed_value(self) -> None:
-        loose = LOOSE_END.search(self._held[-32:])
-        for end in [loose[0]] if loose else filter(self._held.endswith, VALUE_ENDS):
-            text = self._held.removesuffix(end)
-            is_in_string = '"' in JSON_STRING.sub("", text.rpartition("\n")[2])
-            if not is_in_string or any(map(is_text, self._options)):
-                self._emit("arguments", as_json(text.removesuffix("\n"), self._options))
-                self._held = end
-                self._move_to(self._between_values)
 
-
-def _squeezed(text: str) -> str:
-    """Models sometimes put spaces in a tag."""
-    return text.replace(" ", "") if text.startswith("<") else text
+def _standing_alone(schemas: list[Any], root: Json) -> Json:
+    """References count from the root, which has to come along."""
+    text = json.dumps({"allOf": schemas})
+    if '"$ref": "#' in text:
+        root = {key: value for key, value in root.items() if key != "$id"}
+        text = json.dumps({"allOf": schemas, "$defs": {"root": root}})
+    return json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))

@@ -1,96 +1,95 @@
 """The values of an XML tool call. A string is bare, so only the schema tells "5" from 5."""
 
 import json
-from typing import Any
+import re
 
+from corelm.server.chat.parsers.loose_json import WORDS, mended
 from corelm.server.schema import Json
 from corelm.server.text.grammar import ANY_TEXT, Grammar, literal
+from corelm.server.text.schema_options import BOUNDS, KINDS, Option
 
-VALUE_ENDS = "</parameter>", "</function>\n</tool_call>"  # a model may forget the first
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print them
-TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
-TYPES |= {list: "array", dict: "object"}
-# Keywords that do not narrow a value.
-NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
-NOTES |= {"$defs", "definitions"}
-
-
-def options_of(schema: Any, root: Json) -> list[Json]:
-    """The alternatives that a schema allows, without their notes. {} allows anything."""
-    options, pending, seen = [], [schema], set()
-    while pending:
-        stated = pending.pop()
-        pairs = stated.items() if isinstance(stated, dict) else ()
-        match rules := {k: v for k, v in pairs if k not in NOTES and not k.startswith("x-")}:
-            case {"anyOf": [_, *_] as others} | {"oneOf": [_, *_] as others} if len(rules) == 1:
-                pending += others
-            case {"allOf": [only]} if len(rules) == 1:
-                pending.append(only)
-            case {"type": [_, *_] as names} if len(rules) == 1:
-                pending += [{"type": name} for name in names]
-            case {"$ref": str(path)} if len(rules) == 1 and path not in seen:
-                seen.add(path)
-                target: Any = root
-                for key in path.split("/")[1:]:
-                    target = target.get(key) if isinstance(target, dict) else None
-                pending.append(target)
-            case _:
-                options.append(rules)
-    return options
+VALUE_END = "\n</parameter>"
+# Whatever may end a value.
+ENDINGS = r"<\s*(\/\s*parameter\s*>|parameter\s*=)|<\/function>\s*<\/tool_call>"
+CONTAINERS = ("array", "object")
+NUMBER_BOUNDS = {*BOUNDS["number"], "exclusiveMinimum", "exclusiveMaximum"}
 
 
-def is_text(option: Json) -> bool:
+def is_text(option: Option) -> bool:
     """Whether it allows any string, with at most a limit on the length."""
-    lengths = {key: option[key] for key in ("minLength", "maxLength") if key in option}
-    are_counts = all(type(length) is int and length >= 0 for length in lengths.values())
-    return are_counts and option == {"type": "string"} | lengths
+    limits = [part[key] for part in option.parts for key in option.rules if key in part]
+    return (
+        option.kind == "string"
+        and not option.choices
+        and option.rules <= {*BOUNDS["string"]}
+        and all(type(limit) is int and limit >= 0 for limit in limits)
+    )
 
 
-def as_json(text: str, options: list[Json]) -> str:
-    """The text itself if it is JSON of a type that fits, else the text as a string."""
-    spelled = PYTHON_WORDS.get(text.strip(), text.strip())
-    try:
-        value = json.loads(spelled, parse_constant=int)  # `int` refuses NaN, as JSON does
-    except (ValueError, RecursionError):
+def as_json(text: str, options: list[Option]) -> str:
+    """The value that the text spells, if it is of a kind that fits. Else the text as a string."""
+    strings = [option for option in options if option.kind == "string"]
+    if any(text in (option.choices or ()) and not option.rules for option in strings):
         return literal(text)
-    kind = TYPES[type(value)]
-    for option in options:
-        stated = option.get("type", kind)
-        names = stated if isinstance(stated, list) else [stated]
-        fits = kind in names or (kind == "integer" and "number" in names)
-        if fits and not is_text(option) and value in (_choices(option) or [value]):
-            return spelled
-    return literal(text)
+    spelled, value = _read(text)
+    if not strings and isinstance(value, str):  # it is in quotes by mistake
+        spelled, value = _read(value)
+    elif not strings and text.strip().isalpha():  # such as TRUE or none
+        spelled, value = _read(WORDS.get(text.strip().capitalize(), text.lower()))
+    fitting = [option for option in options if option.kind == KINDS[type(value)]]
+    if any(map(is_text, options)):
+        fitting = [option for option in fitting if _is_no_text(text, value, option)]
+    return spelled if spelled and fitting else literal(text)
 
 
-def value_rule(grammar: Grammar, schema: Any, root: Json) -> str:
+def _read(text: str) -> tuple[str | None, object]:
+    try:
+        return (spelled := mended(text)), json.loads(spelled or "null")
+    except ValueError:  # an integer of thousands of digits
+        return None, None
+
+
+def _is_no_text(text: str, value: object, option: Option) -> bool:
+    """Where a string would do too, a value must surely be valid to count as something else."""
+    if option.kind in CONTAINERS:  # `value_rule` sees to their contents
+        return text.lstrip().startswith(("[", "{"))
+    if option.kind == "string" or (option.choices and value not in option.choices):
+        return False
+    if option.kind == "number" and isinstance(value, int | float):
+        least, most = option.bounds
+        is_whole = isinstance(value, int) or not option.is_integer
+        return is_whole and option.rules <= NUMBER_BOUNDS and least <= (value, 0) <= most
+    return not option.rules
+
+
+def value_rule(grammar: Grammar, options: list[Option], schema: Json) -> str:
     """A value and its end mark: bare where that can be enforced, else as JSON."""
-    end, rules, needs_json = literal(f"\n{VALUE_ENDS[0]}"), [], False
-    options = options_of(schema, root)
-    for option in options:
-        choices = _choices(option)
-        if is_text(option):
-            name, marks = f"TEXT_{len(grammar.rules)}", " | ".join(map(literal, VALUE_ENDS))
-            text = f"/(?s:.{{{option.get('minLength', 0)},{option.get('maxLength', '')}}})/"
-            grammar.rules.append(f"{name}: ({text} & ~({ANY_TEXT} ({marks}) {ANY_TEXT})) {end}")
-            rules.append(name)
-        elif choices and all(isinstance(choice, str | bool | None) for choice in choices):
-            words = [*map(str, choices), *(json.dumps(c) for c in choices if type(c) is not str)]
-            rules += [literal(f"{word}\n{VALUE_ENDS[0]}") for word in words]
-        else:
-            needs_json = True
-    if needs_json and not any(map(is_text, options)):
-        schema = schema if isinstance(schema, dict) else {}
-        text = json.dumps(schema)
-        if '"$ref": "#' in text:  # references count from the root, which has to come along
-            text = json.dumps(schema | {"$defs": {"root": root}})
-        text = text.replace('"$ref": "#', '"$ref": "#/$defs/root')
-        rules.append(f"{grammar.json_schema(text)} {end}")
+    texts = [*filter(is_text, options)]
+    others = [option for option in options if not is_text(option)]
+    rules = [literal(word + VALUE_END) for option in others for word in _words(option)]
+    in_json = [option for option in others if not _words(option)]
+    banned = f"{ANY_TEXT} /{ENDINGS}/ {ANY_TEXT}"
+    if texts:  # these cover the rest, but for an array or object that must be checked
+        in_json = [o for o in in_json if o.kind in CONTAINERS and (o.rules or o.choices)]
+        banned += r" | /(?s:\s*[\[{].*)/" * bool(in_json)
+        schema = schema | {"type": CONTAINERS}
+    for option in texts:
+        (least, _), (most, _) = option.bounds
+        name = f"TEXT_{len(grammar.rules)}"
+        text = f"/(?s:.{{{max(least, 0)},{most if isinstance(most, int) else ''}}})/"
+        grammar.rules.append(f"{name}: ({text} & ~({banned})) {literal(VALUE_END)}")
+        rules.append(name)
+    if in_json:
+        rules.append(f"{grammar.json_schema(schema)} {literal(VALUE_END)}")
     return f"({' | '.join(rules)})"
 
 
-def _choices(option: Json) -> list[Any]:
-    if option in ({"type": "null"}, {"type": "boolean"}):
-        return [None] if option["type"] == "null" else [True, False]
-    choices = [option["const"]] if "const" in option else option.get("enum")
-    return choices if isinstance(choices, list) else []
+def _words(option: Option) -> list[str]:
+    """All the ways to write it bare, if they are few. Templates print Python's words."""
+    if option.rules or option.kind not in ("null", "boolean", "string"):
+        return []
+    if option.kind == "string":
+        choices = sorted(map(str, option.choices or ()))
+        return [] if any(re.search(ENDINGS, choice) for choice in choices) else choices
+    values = option.choices or ([None] if option.kind == "null" else [True, False])
+    return [spell(value) for value in values for spell in (str, json.dumps)]

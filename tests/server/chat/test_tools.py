@@ -75,7 +75,11 @@ def ask(client, extra_body=None, **options):
         ),
         (f"<think>a</think>\n\n{CALLS}", {"tools": TOOLS}, ("a", "", BOTH, "tool_calls")),
         (CALLS, {"tools": TOOLS, "tool_choice": "required"}, ("", "", BOTH, "tool_calls")),
-        (CALLS, {"tools": TOOLS, "parallel_tool_calls": False}, ("", "", BOTH[:1], "tool_calls")),
+        (
+            CALLS,
+            {"tools": TOOLS, "parallel_tool_calls": False},
+            ("", CALLS[CALLS.rindex("<tool_call>") :], BOTH[:1], "tool_calls"),
+        ),
         (CALLS, {"tools": TOOLS, "max_tokens": 39}, ("", "", [("weather", '{"ci')], "length")),
     ],
 )

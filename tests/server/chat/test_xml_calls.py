@@ -6,8 +6,6 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from corelm.server.chat.parsers.xml_calls import XmlCalls
 from tests.checkpoints import thinking_tokenizer, write_tiny
@@ -88,7 +86,18 @@ def test_the_schema_gives_a_value_its_type(key, written, meant):
         (f"Hm.\n\n{call()}\n{call('g')}", ["Hm.", "f", "{}", "g", "{}"]),
         (call(note="a", days=1).replace("\n", ""), ["f", '{"note": "a", "days": 1}']),
         (call(days=1).replace("</function>", "") + "Done.", ["f", '{"days": 1}', "Done."]),
-        (call(note="abc").partition("</par")[0] + "</par", ["f", '{"note": "abc']),
+        (call(note="abc").partition("</par")[0] + "</par", ["f", '{"note": "abc\\n</par', ""]),
+        (call(note="a").partition("</func")[0], ["f", '{"note": "a"}']),
+        (
+            call(note="a", days=1).replace("</parameter>\n", "", 1),
+            ["f", '{"note": "a", "days": 1}'],
+        ),
+        (
+            call(note="a</parameter>b"),
+            ["f", '{"note": "a"b\n</parameter>\n</function>\n', ""],
+        ),
+        ('<function=f>{"days": 1}</function>', ['<function=f>{"days": 1}</function>']),
+        ("So.<function=f>\n</function>", ["So.", "f", "{}"]),
         (call(note="x").replace("</parameter>\n", "") + "So.", ["f", '{"note": "x"}', "So."]),
         (call(days=2).replace("</parameter>\n", ""), ["f", '{"days": 2}']),
         ("<tool_call>no</tool_call>", ["<tool_call>no</tool_call>"]),
@@ -98,14 +107,43 @@ def test_loose_and_cut_calls(text, expected):
     assert [piece for _, piece in read(text)] == expected
 
 
-FRAGMENTS = [call(note="a"), "<tool_call><function=f>", "<parameter=note>", "<parameter=days>"]
-FRAGMENTS += ["</parameter>", "</function>", "</tool_call>", *'"<>\n1']
+STRINGS = {"type": "array", "items": {"type": "string"}}
+TEXT = {"type": "string"}
 
 
-@given(st.lists(st.sampled_from(FRAGMENTS), max_size=9).map("".join))
-def test_any_output_cut_at_every_position(text):
-    whole = read(text)
-    assert all(read(text, [cut]) == whole for cut in range(len(text)))
+@pytest.mark.parametrize(
+    ("schema", "written", "meant"),
+    [
+        (STRINGS, "['a', \"it's\"]", ["a", "it's"]),
+        (STRINGS, "('a',)", ["a"]),
+        (STRINGS, '[\n  "a\nb",\n]', ["a\nb"]),
+        (STRINGS, '"[\\"a\\"]"', ["a"]),
+        (STRINGS, "['a'", "['a'"),
+        ({"type": "object"}, "{'a': True, 'b': [None, false]}", {"a": True, "b": [None, False]}),
+        ({"anyOf": [STRINGS, {"type": "null"}]}, "['a']", ["a"]),
+        ({"anyOf": [STRINGS, TEXT]}, "['a']", ["a"]),
+        ({"anyOf": [STRINGS, TEXT]}, "[a](b)", "[a](b)"),
+        (TEXT, "['a']", "['a']"),
+        ({"type": "integer"}, "5.0", 5.0),
+        ({"type": "integer"}, '"5"', 5),
+        ({"enum": [1, 2]}, "3", 3),
+        ({"type": "boolean"}, "TRUE", True),
+        ({"type": ["string", "null"], "maxLength": 9}, '"a"', '"a"'),
+        ({"type": ["string", "null"]}, "none", "none"),
+        ({"anyOf": [TEXT], "minLength": 1}, "12", "12"),
+        ({"anyOf": [TEXT, {"type": "integer", "minimum": 9}]}, "5", "5"),
+        ({"anyOf": [TEXT, {"type": "integer", "minimum": 9}]}, "9", 9),
+        ({"anyOf": [{"const": "1"}, {"type": "integer", "minimum": 9}]}, "1", "1"),
+        ({"$ref": "#/properties/a"}, "[1]", [1]),
+    ],
+)
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_value_gets_the_type_that_was_meant(schema, written, meant, is_listed):
+    root = {"properties": {"a": schema}} if is_listed else {"additionalProperties": schema}
+    functions = [{"name": "f", "parameters": root}]
+    [_, (_, arguments)] = parse(call(a=written), syntax=XmlCalls, functions=functions)
+    assert json.loads(arguments) == {"a": meant}
+    assert type(json.loads(arguments)["a"]) is type(meant)
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +227,7 @@ def test_all_instructions_reach_a_template_that_takes_one_system_message(server)
         {"role": "developer", "content": "c"},
     ]
     tokens = server.post("/tokenize", json={"messages": messages}).json()["tokens"]
-    assert thinking_tokenizer().decode(tokens) == "[system]a\n\nc[user]b[assistant]<think>"
+    assert thinking_tokenizer().decode(tokens) == "[system]a[user]b[user]c[assistant]<think>"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,147 @@
+"""Reads JSON as models write it, and writes it out valid. What was valid stays as it was.
+
+It mends only what has one meaning: control characters and stray backslashes in strings, Python's
+literals, a comma before a closing bracket, and brackets that are missing at the very end.
+"""
+
+import json
+import re
+import string
+from collections.abc import Callable, Sequence
+
+from corelm.server.chat.parsers.reader import SPACE, Reader, Reading
+
+MAX_DEPTH = 200
+WORDS = {"True": "true", "False": "false", "None": "null"}
+SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+WORD_CHARACTERS = string.ascii_letters + string.digits + "+-."
+CLOSERS = {"{": "}", "[": "]", "(": ")"}
+CODE_LENGTHS = {"u": 4, "x": 2, "U": 8}
+
+
+class _BrokenError(Exception):
+    pass
+
+
+def escaped(text: str) -> str:
+    """Text as it stands within a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def mended(text: str) -> str | None:
+    """Valid JSON, if the whole of `text` is one value with all of its brackets."""
+    reader = Reader()
+    reader.characters, reader.has_ended, reader.is_cut = [*text.strip(SPACE)], True, True
+    parts: list[str] = []
+    try:
+        next(LooseJson(reader, parts.append).read())
+    except StopIteration as result:  # it never waits for a text that has ended
+        if result.value and reader.at == len(reader.characters):
+            return "".join(parts)
+    return None
+
+
+def is_loadable(valid: str) -> bool:
+    """False for JSON with a number that Python cannot hold, such as 1e999."""
+    try:
+        json.dumps(json.loads(valid), allow_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
+class LooseJson:
+    def __init__(self, reader: Reader, write: Callable[[str], None], ends: Sequence[str] = ()):
+        """Open brackets are closed at any of `ends`, and where the model ends its turn."""
+        self._reader, self._write, self._ends = reader, write, ends
+        self._written_to = reader.at
+
+    def read(self) -> Reading[bool]:
+        """One value. If it is broken or cut off, the reader stays after what has been written."""
+        try:
+            yield from self._value(0)
+        except _BrokenError:
+            self._reader.at = self._written_to
+            return False
+        return True
+
+    def _put(self, text: str) -> None:
+        self._written_to = self._reader.at
+        self._write(text)
+
+    def _value(self, depth: int) -> Reading[None]:
+        reader = self._reader
+        if depth < MAX_DEPTH and (opener := (yield from reader.take(*CLOSERS))):
+            yield from self._container(opener, depth + 1)
+        elif (yield from reader.sees('"', "'")):
+            yield from self._string()
+        else:
+            word = yield from reader.take_all(WORD_CHARACTERS)
+            if not SCALAR.fullmatch(word := WORDS.get(word, word)):
+                raise _BrokenError
+            self._put(word)
+
+    def _container(self, opener: str, depth: int) -> Reading[None]:
+        reader, closer = self._reader, CLOSERS[opener]
+        opening, closing = ("{", "}") if opener == "{" else ("[", "]")
+        self._put(opening)
+        comma, is_tuple = "", opener == "("  # a comma waits until we know that an item follows
+        while True:
+            space = yield from reader.take_all(SPACE)
+            if (yield from reader.take(closer)):
+                return self._put(space + closing)
+            self._put(comma + space)
+            if opener == "{":
+                yield from self._key()
+            yield from self._value(depth)
+            space = yield from reader.take_all(SPACE)
+            if (yield from reader.take(",")):
+                comma = space + ","
+            elif is_tuple and not comma:
+                raise _BrokenError
+            elif (yield from reader.take(closer)):
+                return self._put(space + closing)
+            elif (yield from reader.sees(*self._ends)) or (yield from reader.sees_end()):
+                return self._put(closing)
+            else:
+                raise _BrokenError
+
+    def _key(self) -> Reading[None]:
+        yield from self._string()
+        before = yield from self._reader.take_all(SPACE)
+        if not (yield from self._reader.take(":")):
+            raise _BrokenError
+        after = yield from self._reader.take_all(SPACE)
+        self._put(f"{before}:{after}")
+
+    def _string(self) -> Reading[None]:
+        reader = self._reader
+        if not (quote := (yield from reader.take('"', "'"))):
+            raise _BrokenError
+        self._put('"')
+        while (coming := (yield from reader.peek())) != quote:
+            if not coming:
+                raise _BrokenError
+            if coming == "\\":
+                self._put((yield from self._escape(is_python=quote == "'")))
+            else:
+                self._put(escaped(reader.take_run(quote + "\\")))
+        reader.at += 1
+        self._put('"')
+
+    def _escape(self, is_python: bool) -> Reading[str]:
+        reader, start = self._reader, self._reader.at
+        if not (letter := (yield from reader.peek(1))):
+            raise _BrokenError
+        if letter in "\"\\/bfnrt'":
+            reader.at += 2
+            return "'" if letter == "'" else reader.text(start)
+        if letter == "u" or (is_python and letter in CODE_LENGTHS):
+            end = 2 + CODE_LENGTHS[letter]
+            yield from reader.peek(end - 1)
+            digits = reader.text(start + 2, start + end)
+            if re.fullmatch(f"[0-9a-fA-F]{{{end - 2}}}", digits) and int(digits, 16) <= 0x10FFFF:
+                reader.at += end
+                return reader.text(start) if letter == "u" else escaped(chr(int(digits, 16)))
+        reader.at += 1
+        return "\\\\"
