@@ -1,4 +1,4 @@
-# Two replicas behind vllm-router: docker compose --file deploy/compose.yaml up --build
+# Two replicas behind HAProxy: docker compose --file deploy/compose.yaml up --build
 name: corelm
 
 x-locked: &locked
@@ -6,28 +6,26 @@ x-locked: &locked
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   restart: unless-stopped
-
-x-replica: &replica
-  <<: *locked
-  build: ..
-  command: ["${MODEL:-Qwen/Qwen3-0.6B}", --enforce-eager, --max-model-len, "4096"]
-  environment: [HF_TOKEN]
-  volumes: ["cache:/cache"]
-  cpus: 2
-  mem_limit: 4g
   stop_grace_period: 30s  # above --shutdown-timeout
 
 services:
-  replica-1: *replica
-  replica-2: *replica
+  replica:
+    <<: *locked
+    build: ..
+    command: ["${MODEL:-Qwen/Qwen3-0.6B}", --enforce-eager, --max-model-len, "4096"]
+    # With no value here, a variable that is not set stays unset. An empty key would stop the start.
+    environment: [HF_TOKEN, VLLM_API_KEY]
+    volumes: ["cache:/cache"]
+    cpus: 2
+    mem_limit: 4g
+    deploy: {replicas: 2}
   router:
     <<: *locked
-    build: {context: ., dockerfile: router.Dockerfile}
-    command: [--worker-urls, "http://replica-1:8000", "http://replica-2:8000"]
+    build: router
+    environment: {REPLICAS: "replica:8000"}
     ports: ["127.0.0.1:8000:8000"]
     depends_on:
-      replica-1: {condition: service_healthy}
-      replica-2: {condition: service_healthy}
+      replica: {condition: service_healthy}
 
 volumes:
   cache:

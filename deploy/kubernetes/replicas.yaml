@@ -1,3 +1,12 @@
+# Headless: DNS lists the replicas that are ready, and the router reads that list.
+apiVersion: v1
+kind: Service
+metadata: {name: corelm-replicas}
+spec:
+  clusterIP: None
+  selector: {app: corelm}
+  ports: [{name: http, port: 8000, targetPort: http}]
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: corelm}
@@ -9,7 +18,7 @@ spec:
       labels: {app: corelm}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
-      terminationGracePeriodSeconds: 30  # above --shutdown-timeout
+      terminationGracePeriodSeconds: 65  # above preStop plus --shutdown-timeout
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext: {runAsNonRoot: true, fsGroup: 10001, seccompProfile: {type: RuntimeDefault}}
@@ -18,12 +27,14 @@ spec:
           image: corelm
           # Past 16 sequences, requests queue, which the autoscaler sees.
           args: [Qwen/Qwen3-0.6B, --enforce-eager, --max-model-len, "4096", --max-num-seqs, "16"]
-          envFrom: [{secretRef: {name: corelm, optional: true}}]  # for HF_TOKEN
+          envFrom: [{secretRef: {name: corelm, optional: true}}]  # HF_TOKEN, VLLM_API_KEY
           ports: [{name: http, containerPort: 8000}]
           # Threads and the KV cache follow these.
           resources:
             requests: {cpu: "2", memory: 4Gi}
             limits: {cpu: "2", memory: 4Gi}
+          # It serves on until DNS has dropped it: the router cannot retry a body over 1 MiB.
+          lifecycle: {preStop: {exec: {command: [sleep, "35"]}}}
           # The port opens once the model has been downloaded and loaded.
           startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, failureThreshold: 450}
           readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, timeoutSeconds: 5}
