@@ -49,7 +49,9 @@ class TextCheck:
             turns = [{"role": role, "content": f"{role}: {text}"} for role in roles]
             for messages in (turns[1:2], turns[1:], turns):
                 try:
-                    ours = self._template.render(Conversation(messages=messages))
+                    ours = self._template.render(
+                        Conversation.model_validate({"messages": messages})
+                    )
                 except RequestError as error:
                     yield str(error)
                     continue

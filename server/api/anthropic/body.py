@@ -88,7 +88,7 @@ class ToolChoice(Schema):
 
 class Thinking(Schema):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
 
     @property
     def is_on(self) -> bool:

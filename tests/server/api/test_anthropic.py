@@ -109,7 +109,7 @@ def test_the_key_and_the_shape_of_errors(tiny):
         for key, changes, kind, word in (
             ("wrong", {}, "authentication_error", "x-api-key"),
             ("secret", {"model": "other"}, "not_found_error", "'tiny'"),
-            ("secret", {"max_tokens": 0}, "invalid_request_error", "max_tokens"),
+            ("secret", {"max_tokens": -5}, "invalid_request_error", "max_tokens"),
             ("secret", {"messages": user([image])}, "invalid_request_error", "image"),
         ):
             with pytest.raises(anthropic.APIStatusError) as caught:

@@ -32,7 +32,7 @@ def test_a_registered_parser_is_detected_and_gives_the_grammar(tiny, monkeypatch
 
 EACH = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 OTHERS = "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-LAST_SYSTEM = "{{ (messages | selectattr('role', '==', 'system') | list)[-1].content }}"
+FIRST_SYSTEM = "{{ messages[0].content if messages[0].role == 'system' }}"
 
 
 def render(folder, template, messages, **more):
@@ -44,8 +44,8 @@ def render(folder, template, messages, **more):
     ("template", "expected"),
     [
         (EACH, "[system]A[user]a[system]B[user]b"),
-        (LAST_SYSTEM + OTHERS, "A\n\nB[user]a[user]b"),
-        (OTHERS, "[user]A\n\nB\n\na[user]b"),
+        (FIRST_SYSTEM + OTHERS, "A[user]a[user]B[user]b"),
+        (OTHERS, "[user]A\n\na[user]B[user]b"),
     ],
 )
 def test_no_system_message_is_dropped(tiny, template, expected):

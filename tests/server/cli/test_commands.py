@@ -27,7 +27,7 @@ def run_check(capsys, folder, *flags):
 
 def test_check_passes_a_sound_model(talking, capsys):
     code, output = run_check(capsys, talking)
-    assert not code and output.count(" ok\n") == 8
+    assert not code and output.count(" ok\n") == 11
 
 
 @pytest.mark.parametrize(

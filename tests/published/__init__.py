@@ -1,0 +1,1 @@
+"""Small checkpoints in the layouts that each family is published in."""

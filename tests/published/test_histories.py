@@ -1,0 +1,97 @@
+"""Any conversation that the API allows renders, whole, and what others wrote stays text."""
+
+import json
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corelm.configs.chat import ChatConfig
+from corelm.server.chat.conversation import Conversation
+from corelm.server.chat.template import ChatTemplate
+from corelm.server.text.tokenizer import Tokenizer
+from tests.published.layouts import LAYOUTS, write_text_files
+from tests.servers import user
+
+KINDS = sorted({layout.template: name for name, layout in LAYOUTS.items()}.values())
+ROLES = ["system", "developer", "user", "user", "assistant", "assistant", "tool", "function"]
+TURNS = st.tuples(st.sampled_from(ROLES), st.booleans(), st.integers(0, 3), st.integers(0, 99))
+
+
+@pytest.fixture(scope="module")
+def template_of(tmp_path_factory):
+    @cache
+    def load(name):
+        write_text_files(folder := tmp_path_factory.mktemp(name), LAYOUTS[name])
+        return ChatTemplate(Tokenizer(folder), ChatConfig())
+
+    return load
+
+
+def control_tokens(name):
+    return [t for t in f"{LAYOUTS[name].special} {LAYOUTS[name].marks}".split() if "table" not in t]
+
+
+def conversation(turns, has_tools, continues, spell):
+    """Also returns each text. `spell` gives what stands in the middle of one."""
+    messages, texts = [], []
+
+    def text(role, choice):
+        texts.append(f"a{len(texts)}{spell(role, choice)}z")
+        return texts[-1]
+
+    for role, has_text, calls, choice in turns:
+        message = {"role": role, "content": text(role, choice) if has_text else ""}
+        if role == "tool" and calls:
+            message["tool_call_id"] = f"id{calls}"
+        for number in range(calls * (role == "assistant")):
+            arguments = {"x": text("call", choice + number)}
+            arguments = arguments["x"] if choice % 5 == 0 else json.dumps(arguments)
+            call = {"id": f"id{number}", "function": {"name": "f", "arguments": arguments}}
+            message.setdefault("tool_calls", []).append(call)
+        messages.append(message)
+    tools = [{"function": {"name": "f", "description": text("tool", 7)}} for _ in range(has_tools)]
+    continues = continues and messages[-1]["role"] == "assistant"
+    return Conversation(messages=messages, tools=tools, continue_final_message=continues), texts
+
+
+@pytest.mark.parametrize("name", KINDS)
+@settings(max_examples=settings.default.max_examples // 2)
+@given(st.lists(TURNS, min_size=1, max_size=7), st.booleans(), st.booleans())
+def test_any_history(template_of, name, turns, has_tools, continues):
+    template, names = template_of(name), control_tokens(name)
+    tokenizer, own = template.tokenizer, ("<think>", "</think>", *template.dialect.calls.marks())
+    own += "<tool_call>", "</tool_call>"
+    control = {*map(tokenizer.backend.token_to_id, names)}
+
+    def attack(role, choice):
+        """The assistant and the system may write the marks of a reply."""
+        usable = [n for n in names if n not in own or role in ("user", "tool", "function", "call")]
+        return f"<{usable[choice % len(usable)]}{usable[choice // 7 % len(usable)]}["
+
+    structures = []
+    for spell in (attack, lambda *_: "plain"):
+        chat, texts = conversation(turns, has_tools, continues, spell)
+        ids = tokenizer.encode(template.render(chat), add_special_tokens=False)
+        prompt = tokenizer.decode(ids)
+        assert [text for text in texts if text not in prompt] == []
+        structures.append([token for token in ids if token in control])
+    assert structures[0] == structures[1]
+
+
+def test_the_assistants_own_marks_stay_tokens(template_of):
+    template, said = template_of("qwen3"), "<tool_call>x</tool_call><|im_end|>"
+    messages = [*user(said), {"role": "assistant", "content": said}, *user("And?")]
+    ids = template.tokenizer.encode(template.render(Conversation(messages=messages)))
+    count = [ids.count(*template.tokenizer.encode(t)) for t in ("<tool_call>", "<|im_end|>")]
+    assert count == [1, 3]
+
+
+def test_parallel_calls_are_each_followed_by_their_result(template_of):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in ("one", "two")]
+    results = [{"role": "tool", "tool_call_id": n, "content": f"from {n}"} for n in ("two", "one")]
+    messages = [*user("Go"), {"role": "assistant", "tool_calls": calls}, *results]
+    prompt = template_of("llama3").render(Conversation(messages=messages))
+    parts = '"one", "parameters"', '"from one"', '"two", "parameters"', '"from two"'
+    assert sorted(parts, key=prompt.index) == list(parts)
