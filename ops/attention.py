@@ -80,4 +80,7 @@ class PagedAttention(CustomOp):
         groups = query.unflatten(1, (keys.shape[1], -1))
         scores = torch.einsum("thgd,phd->hgtp", groups, keys) * self.scale
         weights = scores.masked_fill(is_hidden, -math.inf).softmax(dim=-1)
-        return torch.einsum("hgtp,phd->thgd", weights, values).flatten(1, 2)
+        # Zero times NaN is NaN, which a hidden token must not pass to those that do not see it.
+        out = torch.einsum("hgtp,phd->thgd", weights, values.nan_to_num(0, 0, 0))
+        sees_nan = (~is_hidden).float() @ (~values.isfinite()).flatten(1).float() > 0
+        return out.masked_fill(sees_nan.view(len(out), -1, 1, out.shape[3]), math.nan).flatten(1, 2)

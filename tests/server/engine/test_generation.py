@@ -8,7 +8,15 @@ from transformers import AutoModelForCausalLM
 
 from corelm import RequestError, SamplingParams
 from corelm.model.run.runner import Runner
-from tests.checkpoints import TINY_BLOCK_BYTES, eager, edit_json, essence, random_tokens
+from tests.checkpoints import (
+    TINY_BLOCK_BYTES,
+    eager,
+    edit_json,
+    edit_weights,
+    essence,
+    random_tokens,
+    write_tiny,
+)
 
 PROMPTS = [random_tokens(230) + random_tokens(tail, seed=tail) for tail in (1, 9, 26, 27, 58, 90)]
 PARAMS = [
@@ -141,3 +149,20 @@ def test_an_interrupted_step_leaves_nothing_in_the_prefix_cache(tiny, monkeypatc
         patch.setattr(Runner, "run", interrupt)
         llm.generate(PROMPTS[0], PARAMS[0])
     assert llm.generate(PROMPTS[0], PARAMS[0]) == eager(tiny).generate(PROMPTS[0], PARAMS[0])
+
+
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+@pytest.mark.parametrize("ops", [[], ["-paged_attention"]], ids=["kernel", "native"])
+def test_a_failed_request_leaves_a_sound_prefix(tmp_path, isa, cache, ops):
+    damaged = "model.embed_tokens.weight"
+    edit_weights(write_tiny(tmp_path), lambda weights: weights[damaged][299].fill_(math.nan))
+    settings = {"isa": isa, "kv_cache_dtype": cache, "compilation_config": {"custom_ops": ops}}
+    llm, clean = eager(tmp_path, **settings), random_tokens(70)
+    params = SamplingParams(max_tokens=3, temperature=0, logprobs=1)
+    failing = llm._engine.validator.request([[*clean[:68], 299, 5, 6]], params)
+    llm._engine.add(failing)
+    while not (events := llm._engine.step()):
+        pass
+    [result] = llm.generate(clean, params)
+    assert events[0].error and result.num_cached_tokens == 64
+    assert result.outputs == eager(tmp_path, **settings).generate(clean, params)[0].outputs
