@@ -34,6 +34,7 @@ class HeadInputs(NamedTuple):
 class Outputs(NamedTuple):
     tokens: memoryview
     logits: Floats
+    hidden: Floats
 
 
 class Replayer:
@@ -74,7 +75,7 @@ class Replayer:
             tape.next_layer()
             new_tokens, logits = head.sample(hidden, top_k, *inputs)
         step = TapedStep(tokens, (token_ids, *layout, *inputs), tape.calls)
-        return step, Outputs(new_tokens.numpy().data, logits.numpy())
+        return step, Outputs(new_tokens.numpy().data, logits.numpy(), hidden.numpy())
 
 
 class _TapedStack(LayerStack):

@@ -15,7 +15,7 @@ from corelm.model.run.replay import HeadInputs, Replayer
 from corelm.model.sampling.adjustments import NO_ADJUSTMENTS, StepTable
 from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
 from corelm.model.sampling.sampler import Sampler
-from corelm.model.sampling.scores import Floats, Scores
+from corelm.model.sampling.scores import Logits, Scores
 from corelm.ops.runtime.recording import as_tensor
 from corelm.ops.sampler import NO_TOKEN, Draw
 from corelm.ops.vocabulary import NO_MASK
@@ -66,8 +66,8 @@ class Runner:
         top_k = self._top_k(rows)
         count = sum(len(chunk.token_ids) for chunk in chunks)
         if self.replayer and len(rows) == count <= MOST_REPLAYED_TOKENS:
-            tokens, logits = self.replayer.run(chunks, top_k, self._head_inputs(rows))
-            _take_results(rows, tokens[:count].tolist(), logits)
+            tokens, logits, hidden = self.replayer.run(chunks, top_k, self._head_inputs(rows))
+            _take_results(rows, tokens[:count].tolist(), Logits(logits, hidden, self.model.lm_head))
         else:
             self._run_in_python(chunks, rows, top_k)
         for job in jobs:
@@ -83,7 +83,8 @@ class Runner:
             some = slice(start, start + count)
             inputs = map(as_tensor, self._head_inputs(rows[some]))
             tokens, logits = self.model.lm_head.sample(hidden[some], top_k, *inputs)
-            _take_results(rows[some], tokens.tolist(), logits.numpy())
+            scored = Logits(logits.numpy(), hidden[some].numpy(), self.model.lm_head)
+            _take_results(rows[some], tokens.tolist(), scored)
 
     def _top_k(self, rows: list[Row]) -> int:
         """How many of the best logits are enough for every row, or 0 for all. Once one row has the
@@ -119,11 +120,9 @@ class Runner:
         head = self.model.lm_head
         if not head.weight.rescores:
             return None
-        return (
-            bitmask([job.targets[index]], head.vocab_size)
-            if is_target
-            else job.sampler.biases.raised
-        )
+        if is_target:
+            return bitmask([job.targets[index]], head.vocab_size)
+        return job.sampler.biases.raised
 
 
 def _stacked(masks: list[Bitmask | None], default: Bitmask) -> Tensor:
@@ -132,19 +131,18 @@ def _stacked(masks: list[Bitmask | None], default: Bitmask) -> Tensor:
     return torch.from_numpy(np.stack([default if mask is None else mask for mask in masks]))
 
 
-def _take_results(rows: list[Row], tokens: list[int], logits: Floats) -> None:
-    """`logits` are whole rows if any row needs scores."""
+def _take_results(rows: list[Row], tokens: list[int], logits: Logits) -> None:
     for place, (job, index, is_target) in enumerate(rows):
-        params, score, token = job.sampler.params, job.sampler.score, tokens[place]
+        params, token = job.sampler.params, tokens[place]
         follows_wrong_guess = not is_target and index and job.token_ids != job.draft[:index]
         if job.failed or follows_wrong_guess:
             continue
         if token == NO_TOKEN:
             job.failed = True
         elif is_target:
-            alternatives = params.prompt_logprobs or 0
-            job.target_scores.append(score(logits[place], job.targets[index], alternatives))
+            target, alternatives = job.targets[index], params.prompt_logprobs or 0
+            job.target_scores.append(logits.scores(place, target, alternatives, [target]))
         else:
             job.token_ids.append(token)
             if params.logprobs is not None:
-                job.scores.append(score(logits[place], token, params.logprobs))
+                job.scores.append(job.sampler.score(logits, place, token))

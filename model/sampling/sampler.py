@@ -5,7 +5,7 @@ from functools import cached_property
 
 from corelm.configs.sampling import SamplingParams
 from corelm.model.sampling.adjustments import NO_ADJUSTMENTS, NO_BIASES, Biases, Penalties, Table
-from corelm.model.sampling.scores import Floats, Scores, score
+from corelm.model.sampling.scores import Logits, Scores
 from corelm.ops.sampler import mix
 
 MOST_CANDIDATES = 128  # past this, the full head is as quick as a search
@@ -54,8 +54,8 @@ class Sampler:
         penalties = self._penalties.table(ahead) if self._penalizes else NO_ADJUSTMENTS
         return (*self._settings, position), self.biases.table, penalties
 
-    def score(self, logits: Floats, token_id: int, alternatives: int) -> Scores:
-        return score(logits, token_id, alternatives)
+    def score(self, logits: Logits, row: int, token_id: int) -> Scores:
+        return logits.scores(row, token_id, self.params.logprobs or 0, ())
 
     def accept(self, token_ids: Sequence[int]) -> None:
         if self._penalizes:

@@ -1,9 +1,14 @@
 """Ranks logits, and turns them into log-probabilities."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+
+from corelm.model.sampling.bitmask import bitmask
+from corelm.ops.vocabulary import NO_MASK, VocabHead
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.integer]
@@ -20,6 +25,29 @@ class Score(NamedTuple):
 class Scores(NamedTuple):
     chosen: Score
     top: list[Score]
+
+
+class Logits(NamedTuple):
+    """A step's. The rows are whole if any of them needs scores."""
+
+    values: Floats
+    hidden: Floats  # the head's input
+    head: VocabHead
+
+    @torch.inference_mode()
+    def scores(self, row: int, token_id: int, alternatives: int, exact: Iterable[int]) -> Scores:
+        """A quantized head leaves unlikely tokens rough, but for those that it was told to make
+        `exact`. If a rough one would be reported, the head runs again."""
+        head, values, required = self.head, self.values[row], set(exact)
+        while True:
+            scores = score(values, token_id, alternatives)
+            reported = scores.chosen, *scores.top
+            rough = {s.token_id for s in reported if s.rank >= head.weight.rough_from()}
+            if rough <= required:
+                return scores
+            required |= rough
+            mask = torch.from_numpy(bitmask(required, head.vocab_size))[None]
+            values = head(torch.from_numpy(self.hidden[row, None]), 0, NO_MASK, mask)[0][0].numpy()
 
 
 def score(logits: Floats, token_id: int, alternatives: int) -> Scores:

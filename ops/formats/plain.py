@@ -1,5 +1,6 @@
 """What every format of a weight matrix offers, and the format in which a weight is loaded."""
 
+import math
 from typing import Any
 
 import torch
@@ -38,6 +39,10 @@ class Weight:
 
         Those are bitmasks, or empty.
         """
+
+    def rough_from(self) -> float:
+        """The rank from which a logit may not have been rescored."""
+        return math.inf
 
     def for_kernels(self, kernels: Any) -> "Weight":
         """The same weight in a layout that has `multiply`."""

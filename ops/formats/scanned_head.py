@@ -76,6 +76,11 @@ class ScannedHead(Weight):
         logits += (x.double() * self.centre).sum(dim=1, keepdim=True).float()
         logits[:, ids] += CodebookWeight(fine).native_product(x) / 8 * is_chosen[:, ids]
 
+    def rough_from(self) -> float:
+        """At least `least_panels` are rescored, of which a few then fall behind others."""
+        least = self.rule.least_panels
+        return least // 4 if self.outputs > (least - 1) * PANEL else math.inf
+
     def rows(self, ids: Tensor) -> Tensor:
         codes = self.scan.select(ids)
         fine = (unpack_plane(self.fine[ids], 4) - 7.5) / 4

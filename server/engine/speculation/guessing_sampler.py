@@ -7,7 +7,7 @@ import numpy as np
 
 from corelm.model.sampling.adjustments import NO_BIASES, Table
 from corelm.model.sampling.sampler import Sampler
-from corelm.model.sampling.scores import Floats, Score, Scores
+from corelm.model.sampling.scores import Logits, Score, Scores
 
 LIKELY_WITHIN = 6  # of the largest logit
 
@@ -32,11 +32,11 @@ class GuessingSampler(Sampler):
         is_known = table[:, 0] < self.vocab_size
         return table if is_known.all() else table[is_known]
 
-    def score(self, logits: Floats, token_id: int, alternatives: int) -> Scores:
+    def score(self, logits: Logits, row: int, token_id: int) -> Scores:
         """Among the likely tokens only, and without a rank, which is enough for a confidence."""
-        best = logits.max()
-        total = np.exp(logits[logits >= best - LIKELY_WITHIN] - best).sum()
-        return Scores(Score(token_id, float(logits[token_id] - best - np.log(total)), 0), [])
+        best = (values := logits.values[row]).max()
+        total = np.exp(values[values >= best - LIKELY_WITHIN] - best).sum()
+        return Scores(Score(token_id, float(values[token_id] - best - np.log(total)), 0), [])
 
     def accept(self, token_ids: Sequence[int]) -> None:
         self.guesses += token_ids

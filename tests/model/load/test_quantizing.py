@@ -112,3 +112,17 @@ def test_a_scanned_head_gives_the_same_bits_in_any_batch_and_with_drafts(tmp_pat
         eager(folder, quantization="int5", speculative_config=lookup).generate(prompts, params)
         == solo
     )
+
+
+def test_every_reported_token_has_been_rescored(talking):
+    llm, whole = (eager(talking, quantization="int8", max_model_len=128) for _ in range(2))
+    whole._engine.runner.model.lm_head.weight.rule = Rescoring(10**4, 10**4, 99)
+    hot = SamplingParams(temperature=1.5, seed=1, max_tokens=100, logprobs=0, ignore_eos=True)
+    [result] = llm.generate("Once upon a time", hot)
+    [output], windows = result.outputs, [result.prompt_token_ids + result.outputs[0].token_ids]
+    sampled = [
+        scores[token] for token, scores in zip(output.token_ids, output.logprobs, strict=True)
+    ]
+    assert max(score.rank for score in sampled) > 10_000
+    for reported in (torch.tensor([s.logprob for s in sampled]), our_logprobs(llm, windows)[-100:]):
+        assert (reported - our_logprobs(whole, windows)[-100:]).abs().max() < 0.01
