@@ -1,6 +1,7 @@
 """`corelm run-batch`."""
 
 import asyncio
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,9 +10,12 @@ from corelm.configs.api import ApiConfig
 from corelm.configs.chat import ChatConfig
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
-from corelm.server.api.batch.files import Line, ResultFile, read_lines
+from corelm.server.api.batch.requests import Line, fault_of_whole_file, read_lines
+from corelm.server.api.batch.results import ResultFile, open_results
 from corelm.server.chat.parsers.registry import check_parser_names
 from corelm.server.cli.flags import engine_config, engine_parser, given_fields, parse_flags
+
+logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -26,28 +30,38 @@ def main(argv: Sequence[str]) -> None:
     check_parser_names(chat)
     if not flags.input_file.is_file():
         raise StartError(f"{flags.input_file} is not a file: save the requests in one")
+
+    from corelm.model.load.fingerprint import model_fingerprint
+
+    source, target = flags.input_file, flags.output_file
     try:
-        with ResultFile(flags.output_file) as results:
-            total = sum(1 for _ in results.unanswered(read_lines(flags.input_file)))
-            lines = results.unanswered(read_lines(flags.input_file))
-            failed = _answer(settings, ApiConfig(chat=chat), lines, total, results) if total else 0
+        if fault := fault_of_whole_file(source):
+            if not (target.exists() and target.stat().st_size):
+                raise StartError(fault)
+            logger.warning("%s.", fault)  # a run that has begun can always be finished
+        with open_results(target, model_fingerprint(settings), settings.model_names) as results:
+            total = sum(1 for _ in results.unanswered(read_lines(source)))
+            lines, api = results.unanswered(read_lines(source)), ApiConfig(chat=chat)
+            failed, first_error = (
+                _answer(settings, api, lines, total, results) if total else (0, "")
+            )
     except OSError as error:
         raise StartError(f"{error}: check the paths, and that the disk has room") from error
-    print(
-        f"Wrote {total} results to {flags.output_file}, of which {failed} are errors. "
-        f"It held {results.earlier} before.",
-        file=sys.stderr,
-    )
+    print(f"Wrote {total} results to {target}. It held {results.earlier} before.", file=sys.stderr)
+    if failed:
+        raise StartError(
+            f"{failed} lines failed, and a rerun tries them again. First: {first_error!r}"
+        )
 
 
 def _answer(
     settings: EngineConfig, api: ApiConfig, lines: Iterator[Line], total: int, results: ResultFile
-) -> int:
+) -> tuple[int, str]:
     from corelm.server.api.batch.run import run_batch
     from corelm.server.api.http.service import Service
     from corelm.server.engine.worker import EngineWorker
 
     worker = EngineWorker(settings)
-    failed = asyncio.run(run_batch(Service(worker, api), lines, total, results))
+    failures = asyncio.run(run_batch(Service(worker, api), lines, total, results))
     worker.stop()
-    return failed
+    return failures

@@ -3,14 +3,15 @@
 import asyncio
 import json
 from collections.abc import Iterator
-from typing import Any
+from urllib.parse import quote
 
-from starlette.types import ASGIApp, Message
+import httpx
 from tqdm import tqdm
 
 from corelm.configs.errors import StartError
 from corelm.server.api.app import create_app
-from corelm.server.api.batch.files import MOST_LINE_BYTES, Line, ResultFile
+from corelm.server.api.batch.requests import Line
+from corelm.server.api.batch.results import ResultFile
 from corelm.server.api.http.service import Service
 from corelm.server.schema import Json
 
@@ -19,37 +20,39 @@ RETRY_SECONDS = 0.2
 
 async def run_batch(
     service: Service, lines: Iterator[Line], total: int, results: ResultFile
-) -> int:
-    """Returns how many results are errors."""
-    app, failed = create_app(service), 0
+) -> tuple[int, str]:
+    """Returns how many results are errors, and the first one's message."""
+    transport = httpx.ASGITransport(create_app(service))
+    client = httpx.AsyncClient(transport=transport, base_url="http://batch")
+    failed, first_error = 0, ""
 
     async def work() -> None:
-        nonlocal failed
+        nonlocal failed, first_error
         for line in lines:
-            result = await _answer(app, line)
+            result = await _answer(client, line)
             if service.worker.has_failed:
                 raise StartError("the engine has failed: see the log, and run this again to go on")
             results.add(line, result)
-            failed += result["error"] is not None
+            if error := result["error"]:
+                failed, first_error = failed + 1, first_error or error["message"]
             progress.update()
 
     with tqdm(total=total, desc="Answering", unit=" requests", mininterval=2) as progress:
         await asyncio.gather(*(work() for _ in range(service.worker.settings.max_num_seqs)))
-    return failed
+    return failed, first_error
 
 
-async def _answer(app: ASGIApp, line: Line) -> Json:
+async def _answer(client: httpx.AsyncClient, line: Line) -> Json:
     request: Json = {}
     try:
-        request = _parse(line.text)
-        path, body = _route(request), json.dumps(request["body"]).encode()
+        request = line.parse()
+        path, body = _route(request), json.dumps(request["body"])
     except (ValueError, RecursionError) as problem:
         error = {"code": "invalid_request", "message": f"line {line.number}: {problem}"}
         return {"custom_id": request.get("custom_id"), "response": None, "error": error}
-    status, reply = await _post(app, path, body)
-    while status == 429:  # other lines hold the queue's memory
-        await asyncio.sleep(RETRY_SECONDS)
-        status, reply = await _post(app, path, body)
+    while (answer := await client.post(path, content=body)).status_code == 429:
+        await asyncio.sleep(RETRY_SECONDS)  # other lines hold the queue's memory
+    status, reply = answer.status_code, answer.json()
     response = {"status_code": status, "request_id": reply.get("id"), "body": reply}
     failure = None
     if status != 200:
@@ -60,15 +63,6 @@ async def _answer(app: ASGIApp, line: Line) -> Json:
     return {"custom_id": request["custom_id"], "response": response, "error": failure}
 
 
-def _parse(text: bytes) -> Json:
-    if len(text) >= MOST_LINE_BYTES:
-        raise ValueError(f"a line has under {MOST_LINE_BYTES} bytes: send less")
-    request = json.loads(text, parse_constant=str)
-    if not isinstance(request, dict):
-        raise ValueError("each line is one JSON object")
-    return {key.lower().replace("-", "_"): value for key, value in request.items()}
-
-
 def _route(request: Json) -> str:
     for key, kind in (("custom_id", str | int), ("url", str), ("body", dict)):
         if not isinstance(request.get(key), kind):
@@ -77,19 +71,4 @@ def _route(request: Json) -> str:
         raise ValueError("method must be POST")
     if request["body"].get("stream"):
         raise ValueError("a batch cannot stream: leave stream out")
-    return "/" + str(request["url"]).strip(" /").lower()
-
-
-async def _post(app: ASGIApp, path: str, body: bytes) -> tuple[int, Any]:
-    incoming: asyncio.Queue[Message] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": body})
-    sent: list[Message] = []
-
-    async def send(message: Message) -> None:
-        sent.append(message)
-
-    headers = [(b"content-type", b"application/json")]
-    await app(
-        {"type": "http", "method": "POST", "path": path, "headers": headers}, incoming.get, send
-    )
-    return sent[0]["status"], json.loads(b"".join(message["body"] for message in sent[1:]))
+    return "/" + quote(request["url"].strip(" /").lower()[:200])
