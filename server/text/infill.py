@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from corelm.configs.errors import RequestError
 from corelm.server.text.tokenizer import Tokenizer
 
 FORMS = ("<|{}|>", "<{}>")  # Qwen's and CodeGemma's; StarCoder's and Granite's
@@ -24,7 +23,7 @@ class Infill(NamedTuple):
     ending_ids: list[int]  # with which a model leaves the gap
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> "Infill":
+    def of(cls, tokenizer: Tokenizer) -> "Infill | None":
         find = tokenizer.backend.token_to_id
         for form in FORMS:
             prefix, suffix, middle = (
@@ -33,11 +32,7 @@ class Infill(NamedTuple):
             if prefix is not None and suffix is not None and middle is not None:
                 endings = (find(each.format(name)) for each in FORMS for name in ENDINGS)
                 return cls(prefix, suffix, middle, [i for i in endings if i is not None])
-        raise RequestError(
-            "suffix needs a tokenizer with tokens such as <|fim_prefix|>, and this model's has "
-            "none: leave it out, or serve a model that fills in the middle",
-            "suffix",
-        )
+        return None
 
     def prompt(self, start: list[int], prefix: list[int], suffix: list[int]) -> list[int]:
         return [*start, self.prefix_id, *prefix, self.suffix_id, *suffix, self.middle_id]

@@ -84,6 +84,9 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=False))
 
+    def has_special(self, token_ids: Sequence[int]) -> bool:
+        return not self._special.keys().isdisjoint(token_ids)
+
     def special_among(self, texts: Collection[str]) -> dict[int, str]:
         return {token_id: name for token_id, name in self._special.items() if name in texts}
 

@@ -30,7 +30,7 @@ class CompletionBody(GenerationBody):
         | Annotated[list[str], Field(fail_fast=True)]
         | Annotated[list[TokenIds], Field(fail_fast=True)]
     )
-    suffix: str = ""
+    suffix: str | None = None
     max_tokens: int = 16
     echo: bool = False
     logprobs: int | None = None
@@ -47,7 +47,7 @@ class CompletionBody(GenerationBody):
 @router.post("/v1/completions")
 def create_completion(body: CompletionBody, service: ServiceArg) -> Response:
     service.check_model(body.model)
-    if body.suffix:
+    if body.suffix is not None:
         body = body.model_copy(update=infill_fields(body, service))
     if body.max_tokens == 0 and not body.echo:
         raise RequestError("max_tokens must be at least 1, unless echo is set", "max_tokens")

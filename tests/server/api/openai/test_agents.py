@@ -101,3 +101,18 @@ def test_a_model_is_retrieved_and_an_unknown_route_explained(client):
     with pytest.raises(openai.NotFoundError, match="use 'tiny'"):
         client.openai.models.retrieve("some/other")
     assert "/openapi.json" in client.refusal("/v1/chat", 404)["message"]
+
+
+def test_an_empty_suffix_is_the_end_of_a_file(tiny_copy, client, script, requests):
+    tokenizer, marks = byte_tokenizer(), ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+    tokenizer.add_tokens([*marks, "<|file_sep|>"])
+    tokenizer.save_pretrained(tiny_copy)
+    script("b<|file_sep|>the next file", tokenizer)
+    with threaded_server(tiny_copy) as editor:
+        formed = "{}a{}{}".format(*marks)
+        for prompt in ("a", formed):
+            [choice] = editor.complete(prompt=prompt, suffix="")["choices"]
+            assert (choice["text"], choice["finish_reason"]) == ("b", "stop")
+            assert editor.prompt_text(requests[-1]) == f"<s>{formed}"
+    client.complete(prompt="a", suffix="")
+    assert client.prompt_text(requests[-1]) == "<s>a"
