@@ -77,8 +77,8 @@ def read_texts(path: Path, plan: ModelPlan, tokenizer: Tokenizer, tokens: int) -
     else:
         ids = tokenizer.encode(text, add_special_tokens=False)
         rows = [ids[at : at + step] for at in range(0, len(ids) - step + 1, step)]
-    if len(rows := [row for row in rows if row]) < HELD_OUT_SHARE:
-        raise StartError(f"{path} is too short: give at least {HELD_OUT_SHARE * length} tokens")
+    if len(rows := [row for row in rows if row]) < (least := min(count, HELD_OUT_SHARE)):
+        raise StartError(f"{path} is too short: give at least {least * length} tokens")
     kept = min(count, len(rows))
     return [start + rows[index * len(rows) // kept] for index in range(kept)]
 

@@ -123,6 +123,11 @@ def test_the_calibration_text_can_be_kept(tiny, tmp_path):
         run(tiny, tmp_path / "again", "--text", tmp_path / "text", "--save-text", tmp_path / "text")
 
 
+def test_few_tokens_are_taken_from_a_long_text(tiny, tmp_path):
+    (tmp_path / "text").write_text(TEXT * 6)
+    assert eager(run(tiny, tmp_path / "out", "--text", tmp_path / "text")).generate("Hi")
+
+
 def test_a_large_model_is_written_in_shards(tiny, quantized, tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "SHARD_BYTES", 20_000)
     assert len([*run(tiny, tmp_path / "out").glob("model-*.safetensors")]) > 2
