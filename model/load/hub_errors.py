@@ -15,6 +15,11 @@ from corelm.configs.errors import first_line
 
 
 def explain_download_error(error: Exception, model: str, revision: str | None, wanted: str) -> str:
+    if ":" in model and "//" not in model:
+        return (
+            f"{model} looks like a name in Ollama's library: give the model's name on Hugging "
+            "Face, as in HuggingFaceTB/SmolLM2-135M-Instruct, or a folder"
+        )
     match error:
         case RemoteEntryNotFoundError():
             return f"{model} has no {wanted}: give a model in transformers' format"

@@ -28,7 +28,8 @@ def read_environment(flags: argparse.Namespace) -> None:
     for name in sorted(os.environ):
         if name.startswith("VLLM_") and name not in KNOWN_VARIABLES:
             logger.info("Ignoring %s: it has no meaning here.", name)
-    level = os.environ.get("VLLM_LOGGING_LEVEL", "").upper() or "INFO"
+    level = getattr(flags, "log_level", None) or os.environ.get("VLLM_LOGGING_LEVEL", "")
+    level = level.upper() or "INFO"
     if level not in logging.getLevelNamesMapping():
         raise StartError("VLLM_LOGGING_LEVEL must be DEBUG, INFO, WARNING or ERROR")
     logging.getLogger("corelm").setLevel(level)

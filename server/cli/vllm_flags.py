@@ -15,6 +15,7 @@ from typing import Any
 from corelm.configs.errors import StartError
 from corelm.configs.flag_values import json_object
 from corelm.server.cli.config_file import config_file_words
+from corelm.server.cli.other_servers import refuse_foreign_flags
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,20 @@ IGNORED = {
         --max-cudagraph-capture-size= --api-server-count= --optimization-level=
         --limit-mm-per-prompt= --disable-custom-all-reduce --async-scheduling
         --enable-expert-parallel --language-model-only --disable-cascade-attn --enable-sleep-mode
-        --disable-frontend-multiprocessing""",
+        --disable-frontend-multiprocessing --cudagraph-capture-sizes= --cudagraph-metrics
+        --data-parallel-size-local= --decode-context-parallel-size= --all2all-backend=
+        --moe-backend= --linear-backend= --mamba-backend= --gdn-prefill-backend= --device-ids=
+        --enable-flashinfer-autotune --enable-eplb --enable-dbo --performance-mode= --model-impl=
+        --num-gpu-blocks-override= --disable-hybrid-kv-cache-manager --kv-sharing-fast-prefill
+        --max-parallel-loading-workers= --safetensors-load-strategy= --use-tqdm-on-load
+        --renderer-num-workers= --skip-mm-profiling --mm-processor-cache-gb= --mm-encoder-tp-mode=
+        --mm-processor-cache-type= --mm-processor-kwargs= --media-io-kwargs= --code-revision=
+        --allowed-local-media-path= --ignore-patterns=""",
+    "each token is sent as it comes": "--stream-interval=",
+    "there are no documentation pages, only /openapi.json": """--disable-fastapi-docs
+        --enable-offline-docs""",
+    "prefixes are compared whole": "--prefix-caching-hash-algo=",
+    "steps are sized to the machine's speed": "--long-prefill-token-threshold=",
     "it binds GPU workers; set VLLM_CPU_OMP_THREADS_BIND to choose cores": """--numa-bind
         --no-numa-bind""",
     ALWAYS_ON: """--enable-auto-tool-choice --enable-chunked-prefill
@@ -38,7 +52,10 @@ IGNORED = {
     "blocks hold 32 tokens": "--block-size=",
     "a model's own code is never run": "--trust-remote-code",
     "the log has one line a request, and /metrics the rest": """--enable-log-requests
-        --disable-log-requests --disable-log-stats --max-log-len=""",
+        --disable-log-requests --disable-log-stats --max-log-len= --enable-log-outputs
+        --enable-log-deltas --log-error-stack --disable-access-log-for-endpoints=
+        --aggregate-engine-logging --enable-server-load-tracking --enable-mfu-metrics
+        --kv-cache-metrics --enable-logging-iteration-details""",
 }
 # These would change results, so only the values listed are accepted.
 RESTRICTED = {
@@ -67,12 +84,15 @@ IGNORED_FLAGS = {flag: reason for reason, flags in IGNORED.items() for flag in f
 IGNORED_FLAGS |= {
     f"--no-{switch[2:]}": "there is no such switch here"
     for switch in (*IGNORED_FLAGS, *REFUSED)
-    if switch.startswith(("--enable", "--disable", "--trust", "--async", "--skip"))
+    if switch.startswith(("--enable", "--disable", "--trust", "--async", "--skip", "--use"))
+    and not switch.endswith("=")
 }
 
 
 def parse_command_line(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     _add_flags(parser)
+    names = (word.partition("=")[0] for word in argv)
+    refuse_foreign_flags([name for name in names if name not in parser._option_string_actions])
     argv = _merge_dotted_flags(parser, argv)
     flags = parser.parse_args(argv)
     names_model, words = flags.model_tag and not flags.model, list[str]()
@@ -93,6 +113,8 @@ def parse_command_line(parser: argparse.ArgumentParser, argv: Sequence[str]) -> 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hf-token", nargs="?", const="", help=argparse.SUPPRESS)
+    levels = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+    parser.add_argument("--log-level", type=str.upper, choices=levels, help=argparse.SUPPRESS)
     parser.add_argument("--structured-outputs-config", type=json.loads, help=argparse.SUPPRESS)
     for flag in (*IGNORED_FLAGS, *RESTRICTED, *REFUSED):
         name = flag.rstrip("=")
@@ -105,6 +127,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _review_flags(flags: argparse.Namespace) -> None:
+    if flags.log_level:
+        logging.getLogger("corelm").setLevel(flags.log_level)
     for flag, value in [*vars(flags).items()]:
         if value is None:
             continue

@@ -62,6 +62,8 @@ async def _unrouted(request: Request, error: HTTPException) -> Response:
     if error.status_code in (404, 405):
         asked = f"{request.method} {request.url.path[:200]}"
         message = f"there is no {asked}: GET /openapi.json lists the routes"
+        if request.url.path.startswith(("/api/", "/completion", "/chat/", "/models")):
+            message += ". Set the client to OpenAI's API, with a base URL that ends in /v1"
     return ErrorResponse(RequestError(message, status=error.status_code), error.headers)
 
 

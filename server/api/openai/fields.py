@@ -13,6 +13,10 @@ from corelm.server.schema import Schema, TokenIds
 from corelm.server.text.grammar import Grammar
 from corelm.server.text.reply_form import PLAIN_TEXT, ReplyForm
 
+ALIASES = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+LIMITS = ("max_tokens", "max_completion_tokens")
+UNLIMITED = 2**62
+
 
 class StreamOptions(Schema):
     include_usage: bool = False
@@ -58,6 +62,19 @@ class GenerationBody(Schema):
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _in_our_words(cls, data: Any) -> Any:
+        """From llama.cpp's, in which -1 is no limit."""
+        if not isinstance(data, dict):
+            return data
+        for theirs, ours in (("grammar", "grammar"), ("json_schema", "json")):
+            if data.get(theirs):
+                raise ValueError(f'{theirs} belongs in structured_outputs, under the key "{ours}"')
+        renamed = {ours: data[theirs] for theirs, ours in ALIASES.items() if theirs in data}
+        data = renamed | data
+        return data | {name: UNLIMITED for name in LIMITS if data.get(name) == -1}
+
     @model_validator(mode="after")
     def _options_fit_the_stream(self) -> Self:
         if self.stream_options and not self.stream:
@@ -85,6 +102,8 @@ class GenerationBody(Schema):
     ) -> EngineRequest:
         """`chosen` holds the fields of SamplingParams that the route works out itself."""
         given = {name: getattr(self, name) for name in SAMPLING_FIELDS} | chosen
+        if given["max_tokens"] == UNLIMITED:
+            given["max_tokens"] = service.validator.max_len
         return service.request(prompts, given, grammar, self.cache_salt, form)
 
 

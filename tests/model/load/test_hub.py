@@ -171,3 +171,8 @@ def test_a_compile_cache_that_cannot_be_written(tiny, tmp_path):
 def test_a_file_or_folder_that_may_not_be_read(tiny_copy, name):
     (tiny_copy / name).chmod(0)
     assert f"may not read {tiny_copy / name}:" in last_line(tiny_copy, env=os.environ)
+
+
+def test_a_name_from_ollama_is_answered_with_one_from_the_hub():
+    with pytest.raises(StartError, match=r"Ollama's library.*HuggingFaceTB/"):
+        eager("smollm2:135m")

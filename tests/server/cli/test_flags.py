@@ -1,3 +1,4 @@
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -228,3 +229,23 @@ def test_a_second_config_file_adds_to_the_first(tmp_path):
     api = api_config(parse_flags(serve_parser(), words))
     assert (api.api_key, api.port) == (["k1", "k2"], 1)
     assert settings(*words) == EngineConfig(model="m", seed=2, threads=3, served_model_name=["x"])
+
+
+def test_vllms_harmless_flags_are_accepted(caplog):
+    caplog.set_level("INFO", "corelm")
+    words = "--stream-interval 4 --disable-fastapi-docs --no-use-tqdm-on-load --log-level debug"
+    assert settings("m", *words.split()) == settings("m")
+    assert caplog.text.count("Ignoring") == 3 and logging.getLogger("corelm").level == logging.DEBUG
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("-c 4096", "write --max-model-len"),
+        ("--ctx_size=9", "--max-model-len"),
+        ("-ngl 0", "leave"),
+    ],
+)
+def test_another_servers_flag_is_answered_with_ours(words, advice):
+    with pytest.raises(StartError, match=advice):
+        settings("m", *words.split())

@@ -105,3 +105,17 @@ def test_generation_config_flags(tiny, requests):
     with threaded_server(tiny, override_generation_config=overrides, max_logprobs=-1) as client:
         reply = client.complete(prompt="a", max_tokens=9, ignore_eos=True, logprobs=50)
     assert (reply["usage"]["completion_tokens"], requests[0].params.top_k) == (3, 4)
+
+
+def test_the_habits_of_other_servers(client, requests):
+    for limit in ({"max_tokens": -1}, {"n_predict": -1}):
+        for reply in (
+            client.chat(ignore_eos=True, **limit),
+            client.complete(prompt="a", ignore_eos=True, **limit),
+        ):
+            assert reply["usage"]["total_tokens"] == 512
+    client.complete(prompt="a", n_predict=3, repeat_penalty=1.5)
+    assert (requests[-1].params.max_tokens, requests[-1].params.repetition_penalty) == (3, 1.5)
+    refusal = client.refusal("/v1/completions", prompt="a", json_schema={"type": "null"})
+    assert "structured_outputs" in refusal["message"]
+    assert "ends in /v1" in client.refusal("/api/chat", 404)["message"]

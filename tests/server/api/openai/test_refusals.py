@@ -26,7 +26,7 @@ BOTH_SIZES = "maximum context length is 512 tokens, reply included, and the prom
         ("prompt", "a" * 1000000),
         *(("temperature", bad) for bad in (math.nan, math.inf, -1, 2.5, "hot")),
         *(("stop", bad) for bad in ("", ["a"] * 100000, "a" * 5000, [1])),
-        *(("max_tokens", bad) for bad in (0, -1, 513, 1.5)),
+        *(("max_tokens", bad) for bad in (0, -2, 513, 1.5)),
         ("n", 100000000),
         ("n", 0),
         ("top_p", 0),
