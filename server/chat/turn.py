@@ -19,7 +19,7 @@ class Turn:
     prompt: str
     grammar: Grammar | None
     parser: Callable[[], OutputParser]  # makes one for each choice
-    marks: ReplyForm
+    form: ReplyForm
 
 
 def plan_turn(template: ChatTemplate, asked: TurnRequest, answer: Grammar | None = None) -> Turn:

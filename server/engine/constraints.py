@@ -28,6 +28,7 @@ class TokenRules:
 
     vocab_size: int
     grammar: CompiledGrammar | None
+    must_finish: bool  # a reply that a stop cuts short of the grammar's end is incomplete
     allowed: Bitmask | None  # from allowed_token_ids
     bad_sequences: Sequence[Sequence[int]]
     min_tokens: int
@@ -51,6 +52,7 @@ def compile_rules(
     return TokenRules(
         grammars.vocab_size,
         grammars.compile(grammar) if grammar else None,
+        bool(grammar and grammar.has_own_end),
         None if allowed is None else bitmask(allowed, grammars.vocab_size),
         [ids for text in spellings if (ids := tokenizer.encode(text, False))],
         params.min_tokens,

@@ -134,3 +134,5 @@ class SequenceState(Schedulable):
             event.text += self.detokenizer.add(token_id, self.output_length > params.min_tokens)
         if self.detokenizer.matched_stop:
             event.finish_reason, event.stop_reason = "stop", self.detokenizer.matched_stop
+        if event.stop_reason is not None and self.request.rules and self.request.rules.must_finish:
+            event.finish_reason = "length"

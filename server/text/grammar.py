@@ -45,6 +45,7 @@ class Grammar:
     def __init__(self, param: str) -> None:
         self.param = param  # the request field that errors name
         self.start = ""
+        self.has_own_end = False  # as JSON has; a regular expression may rely on a stop string
         self.rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
         self._bytes = 0
@@ -53,6 +54,7 @@ class Grammar:
     def of(cls, rule: StructuredOutputsParams, param: str) -> "Grammar":
         grammar = cls(param)
         grammar.start = grammar.structured(rule)
+        grammar.has_own_end = rule.regex is None and rule.grammar is None
         return grammar
 
     def json_schema(self, schema: str | dict[str, Any]) -> str:

@@ -26,7 +26,7 @@ def create_message(body: MessagesBody, service: ServiceArg) -> Response:
         given["max_tokens"] = min(body.max_tokens, service.validator.max_len)
         given["stop"] = () if asked.must_call else body.stop_sequences
         prompt = service.encode(turn.prompt, False, False)
-        request = service.request([prompt], given, turn.grammar, body.cache_salt, turn.marks)
+        request = service.request([prompt], given, turn.grammar, body.cache_salt, turn.form)
     return MessageReply(service, request, turn.parser(), body.stream)
 
 

@@ -47,7 +47,7 @@ class ChatBody(GenerationBody, TurnRequest):
             service,
             [self.encode(service, turn.prompt, self.add_special_tokens)],
             None if is_free else turn.grammar,
-            turn.marks,
+            turn.form,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
             stop=() if self.must_call else self.stop,  # it could only cut the call short
@@ -60,9 +60,7 @@ class ChatBody(GenerationBody, TurnRequest):
             return parser.is_cut
         if parser.calls_made:
             return not parser.has_whole_calls
-        if rule := self.structured_outputs:  # one that is open-ended may rely on its stop
-            return rule.regex is None and rule.grammar is None
-        return self.must_call or self.response_format.type != "text"
+        return self.must_call
 
 
 @router.post("/v1/chat/completions")

@@ -92,3 +92,9 @@ def test_a_lora_folder_is_named(tmp_path):
         (tmp_path / name).touch()
     with pytest.raises(StartError, match="LoRA adapter: merge"):
         eager(tmp_path)
+
+
+def test_json_that_a_stop_cuts_short_is_not_finished(tiny):
+    params = SamplingParams(structured_outputs={"json": {"const": [1, 2]}}, stop=",")
+    [output] = eager(tiny).generate("a", params)[0].outputs
+    assert (output.text, output.finish_reason, output.stop_reason) == ("[1", "length", ",")
