@@ -14,11 +14,13 @@ from corelm.model.run.batch import Chunk, flatten
 from corelm.model.sampling.bitmask import words
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops
+from corelm.ops.linear import Linear
 from corelm.ops.sampler import Draw, TokenSampler
 from corelm.ops.vocabulary import NO_MASK, VocabHead
 
 # The size of attention scores up to which rounding them stays well within the tolerance.
 MOST_SCORE, MOST_INT8_SCORE = 1024, 32
+LEAST_WIDTH = 8
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def compare_ops(
             plan.ops if op.path.startswith("layers.") else plan.ops.uncompiled()
         ):
             # An op that the loader cannot reach has no weights or cache, so it is its own twin.
-            comparisons.append(compare_call(twins.get(op, op), args, expected))
+            comparisons.append(compare_call(twins.get(op, op), args, expected, _usual(op, args)))
             if isinstance(op, PagedAttention) and (excess := _score_excess(op, *args[:2])) > 1:
                 comparisons[-1] = replace(comparisons[-1], tolerance=op.tolerance * excess)
                 args = _scaled_in_its_strides(args[0], 1 / excess), *args[1:]
@@ -92,7 +94,16 @@ def _varied_draws(rows: int, vocab_size: int) -> tuple[Tensor, Tensor]:
     return torch.tensor(draws, dtype=torch.float64), torch.tensor(adjustments)
 
 
-def compare_call(twin: CustomOp, args: Any, expected: Any) -> Comparison:
+def _usual(op: CustomOp, args: Any) -> Tensor | None:
+    """A narrow product's row may cancel to nothing. These results show the size of its terms."""
+    if not isinstance(op, Linear) or op.outputs >= LEAST_WIDTH:
+        return None
+    return torch.cat([op.forward_native(args[0].roll(i, 1)) for i in range(LEAST_WIDTH)], dim=1)
+
+
+def compare_call(
+    twin: CustomOp, args: Any, expected: Any, usual: Tensor | None = None
+) -> Comparison:
     allowed, where = twin.tolerance, twin.path or type(twin).__name__
     try:
         actual = twin.forward_cpu(*args)
@@ -108,6 +119,8 @@ def compare_call(twin: CustomOp, args: Any, expected: Any) -> Comparison:
         actual, expected = (actual == expected).float(), torch.ones(len(expected))
     elif twin.cache_spec:  # one head's result may cancel to nothing, so a row is a whole token
         actual, expected = actual.flatten(1), expected.flatten(1)
+    elif usual is not None:
+        actual, expected = (torch.cat([result, usual], dim=1) for result in (actual, expected))
     if not isinstance(expected, tuple):
         actual, expected = (actual,), (expected,)
     errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
