@@ -22,6 +22,8 @@ from corelm.ops.formats.quantized import Bytes
 from corelm.ops.formats.scanned_head import ScannedHead
 
 UNFINISHED = ".unfinished"  # the subfolder that holds the files until all are written
+# transformers would load the folder with random matrices. It fails on this missing file instead.
+NOT_FOR_TRANSFORMERS = "only-corelm-reads-these-weights.safetensors"
 SHARD_BYTES = 256 * MIB  # a shard is held in memory until it is full
 
 
@@ -69,6 +71,7 @@ class CheckpointWriter:
         stated = {"quant_method": METHOD, "version": VERSION, "bits": bits}
         stated["crc32"] = checksum_of_all(self._checksums)
         config = read_json(source / "config.json") | {"quantization_config": stated}
+        config["transformers_weights"] = NOT_FOR_TRANSFORMERS
         (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
     def _write_shard(self) -> None:
