@@ -1,7 +1,11 @@
 """Small random checkpoints, written by transformers, and its answers for them."""
 
 import json
+import re
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,7 +14,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from corelm import LLM
-from corelm.server.cli import check
+from corelm.model.quantize import convert
+from corelm.ops.formats.codebook_rounding import round_to_nearest
+from corelm.server.cli import check, quantize
 from tests.oracle import our_logprobs, transformers_logprobs
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -87,19 +93,21 @@ def thinking_tokenizer():
     return tokenizer
 
 
-def write_tiny(folder, model_type="qwen3", dtype=torch.bfloat16, shard="1GB", **options):
+def write_tiny(
+    folder, model_type="qwen3", dtype=torch.bfloat16, shard="1GB", spread=0.2, **options
+):
     defaults = TINY | OWN_SIZES.get(model_type, {})
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **defaults | options))
-    randomized(model).to(dtype).save_pretrained(folder, max_shard_size=shard)
+    randomized(model, spread).to(dtype).save_pretrained(folder, max_shard_size=shard)
     byte_tokenizer().save_pretrained(folder)
     return folder
 
 
-def randomized(model):
+def randomized(model, spread=0.2):
     """transformers starts norms at one and biases at zero, which would hide their misuse."""
     for name, weight in model.named_parameters():
-        weight.data = torch.randn_like(weight) * 0.2 + weight.data * ("norm" in name)
+        weight.data = torch.randn_like(weight) * spread + weight.data * ("norm" in name)
         if name.endswith("A_log"):  # from heads that forget at once to heads that remember
             weight.data = torch.linspace(-6, 2, len(weight))
     return model
@@ -180,3 +188,21 @@ def plant_outliers(folder):
             for reader in readers:
                 own[reader][..., places] /= factor
     save_file(weights, path, {"format": "pt"})
+
+
+def quantize_to(source, target, *flags):
+    """Returns the KL that `corelm quantize` prints."""
+    with redirect_stdout(printed := StringIO()):
+        quantize.main([str(source), "-o", str(target), "--tokens", "1K", *map(str, flags)])
+    return float(re.search(r"model: (\S+), on", printed.getvalue())[1])
+
+
+def assert_calibration_pays(source, divergence, scratch):
+    """Against the nearest levels of the same format. A recurrent layer gains less."""
+
+    def nearest(kernels, weight, bits, _):
+        return round_to_nearest(kernels, weight, bits, None).codes
+
+    share = 0.75 if "qwen3_5" in (source / "config.json").read_text() else 0.5
+    with patch.object(convert, "round_with_feedback", nearest):
+        assert divergence < share * quantize_to(source, scratch)

@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from corelm import SamplingParams, StartError
 from corelm.ops.attention import PagedAttention
-from corelm.server.cli import quantize
 from tests.checkpoints import (
     assert_beats_bfloat16,
+    assert_calibration_pays,
     assert_matches_transformers,
     byte_tokenizer,
     eager,
@@ -20,6 +20,7 @@ from tests.checkpoints import (
     essence,
     logprob_errors,
     passes_check,
+    quantize_to,
     random_tokens,
     replays,
     write_tiny,
@@ -45,7 +46,7 @@ VARIANTS = {
         "qwen3_moe",
         {"decoder_sparse_step": 2, "num_experts_per_tok": 7, "attention_bias": True},
     ),
-    "qwen3_5_moe": ("qwen3_5_moe_text", {}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"spread": 0.1}),
     "gemma3": ("gemma3_text", {"query_pre_attn_scalar": 13, **GEMMA_ROPE}),
     "gemma3 untied, biases": (
         "gemma3_text",
@@ -101,18 +102,18 @@ def test_option_matches_transformers(written, variant, caplog):
 @pytest.mark.parametrize("variant", EACH_KIND)
 def test_each_family_is_replayed_checked_and_quantized(written, variant, tmp_path, capsys, caplog):
     source, windows = written(variant), [random_tokens(200)]
-    quantize.main([str(source), "-o", str(tmp_path), "--tokens", "1K"])
+    printed = quantize_to(source, stored := tmp_path / "int4")
+    assert_calibration_pays(source, printed, tmp_path / "nearest")
     reference, errors = transformers_logprobs(source, windows, torch.float32), []
-    for folder, bits in ((source, "int8"), (source, "int5"), (source, "int4"), (tmp_path, None)):
+    for folder, bits in ((source, "int8"), (source, "int5"), (source, "int4"), (stored, None)):
         llm = eager(folder, quantization=bits, kv_cache_dtype="int8")
         errors.append((our_logprobs(llm, windows) - reference).abs().mean())
         assert replays(llm)
     assert 2 * errors[0] < errors[1] < errors[2] and errors[3] < 1.5 * errors[2]
     assert "WRONG" not in caplog.text and passes_check(source, "--dtype", "float32")
-    printed = float(re.search(r"model: (\S+), on", capsys.readouterr().out)[1])
-    passes_check(tmp_path)
+    capsys.readouterr()
+    assert passes_check(stored)
     report = capsys.readouterr().out
-    assert "first wrong op" not in report
     assert float(re.search(r"from transformers\) +(\S+)", report)[1]) < printed / 3
 
 

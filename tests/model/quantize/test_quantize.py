@@ -8,6 +8,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from corelm import SamplingParams, StartError
 from corelm.configs.engine import EngineConfig
@@ -20,8 +21,18 @@ from corelm.ops.formats.codebook import CodebookWeight
 from corelm.ops.formats.codebook_rounding import round_to_nearest
 from corelm.ops.runtime.isa import choose_level
 from corelm.ops.runtime.kernels import load_kernels
-from corelm.server.cli import check, quantize
-from tests.checkpoints import eager, edit_weights, essence, random_tokens, replays, write_tiny
+from corelm.server.cli import quantize
+from tests.checkpoints import (
+    assert_calibration_pays,
+    eager,
+    edit_weights,
+    essence,
+    passes_check,
+    quantize_to,
+    random_tokens,
+    replays,
+    write_tiny,
+)
 from tests.oracle import our_logprobs, transformers_logprobs
 
 TEXT = "".join(f"Line {number} has the square {number**2}.\n" for number in range(400))
@@ -42,7 +53,7 @@ def files(folder):
         ("qwen3", {"tie_word_embeddings": True}),
         ("qwen2", {"dtype": torch.float16, "shard": "20KB"}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 300}),
-        ("qwen3_5_text", {}),
+        ("qwen3_5_text", {"spread": 0.1}),
     ],
 )
 def test_each_family_is_written_served_and_checked(tmp_path, capsys, caplog, model_type, options):
@@ -50,20 +61,16 @@ def test_each_family_is_written_served_and_checked(tmp_path, capsys, caplog, mod
     windows = [random_tokens(200)]
     reference = transformers_logprobs(source, windows, torch.float32)
     for setting in ("int5", "int4"):
-        folder = run(source, tmp_path / setting, "-q", setting)
-        printed.append(float(re.search(r"model: (\S+), on", capsys.readouterr().out)[1]))
+        printed.append(quantize_to(source, folder := tmp_path / setting, "-q", setting))
         llm = eager(folder, kv_cache_dtype="int8")
         errors.append((our_logprobs(llm, windows) - reference).abs().mean())
     instant = (our_logprobs(eager(source, quantization="int4"), windows) - reference).abs().mean()
     assert errors[0] < errors[1] < 1.5 * instant and 0 < printed[0] < printed[1]
     assert replays(llm) and "WRONG" not in caplog.text
-    with pytest.raises(SystemExit) as ended:
-        check.main([str(folder), "--enforce-eager"])
+    assert passes_check(folder)
     report = capsys.readouterr().out
-    assert "first wrong op" not in report
     assert float(re.search(r"from transformers\) +(\S+)", report)[1]) < printed[1] / 5
-    # Random recurrent layers magnify the rounding of inputs past the limit of the check.
-    assert not ended.value.code or model_type == "qwen3_5_text"
+    assert_calibration_pays(source, printed[1], tmp_path / "nearest")
 
 
 def test_int5_has_eight_bits_where_rounding_costs_most(tiny, tmp_path):
@@ -72,8 +79,7 @@ def test_int5_has_eight_bits_where_rounding_costs_most(tiny, tmp_path):
     wide = {(name[2], name[4]) for name in names if name[-1] == "bytes"}
     last = {("1", f"{kind}_proj") for kind in ("q", "k", "v", "o", "gate", "up", "down")}
     assert wide == {("0", "o_proj"), *last}
-    with pytest.raises(SystemExit, check=lambda ended: not ended.code):
-        check.main([str(folder), "--enforce-eager"])
+    assert passes_check(folder)
 
 
 def test_layers_that_differ_only_in_their_bits_are_each_checked_and_compiled(tmp_path):
@@ -126,6 +132,11 @@ def test_the_calibration_text_can_be_kept(tiny, tmp_path):
 def test_few_tokens_are_taken_from_a_long_text(tiny, tmp_path):
     (tmp_path / "text").write_text(TEXT * 6)
     assert eager(run(tiny, tmp_path / "out", "--text", tmp_path / "text")).generate("Hi")
+
+
+def test_transformers_refuses_the_folder_in_place_of_making_up_its_matrices(quantized):
+    with pytest.raises(OSError, match="only-corelm"):
+        AutoModelForCausalLM.from_pretrained(quantized)
 
 
 def test_a_large_model_is_written_in_shards(tiny, quantized, tmp_path, monkeypatch):
