@@ -31,7 +31,7 @@ sanitize: sanitized-kernels $(VENV)/.dev
 	ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		GOMP_SPINCOUNT=2000 $(BIN)/pytest tests/ops --ignore tests/ops/runtime --capture=sys \
-		--numprocesses 2 --kernels build/sanitized/corelm $(or $(TESTS),-k "not depend_on_threads")
+		--numprocesses 2 --kernels build/sanitized/corelm $(TESTS)
 
 # The kernels' tests on levels that this CPU lacks: Arm under qemu, and AMX as a scalar model.
 EMULATED ?= neon_i8mm amx_model

@@ -36,7 +36,7 @@ def offline(talking, tmp_path_factory):
     ("flags", "logged"),
     [
         (["--enforce-eager"], "Mode: eager"),
-        pytest.param([], "Inductor: rms_norm", marks=pytest.mark.long),
+        ([], "Inductor: rms_norm"),
     ],
 )
 def test_qwen3_by_name_from_the_cache(tmp_path, offline, flags, logged):
