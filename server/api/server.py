@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import time
@@ -17,6 +18,7 @@ from corelm.server.engine.worker import ENGINE_FAILED
 
 logger = logging.getLogger(__name__)
 
+POLLING = re.compile(r'"(GET /health|POST /markdown) HTTP/\S+ 200$')  # too frequent for the log
 MAX_HEADER_BYTES = 64 << 10
 NOTICE_SECONDS = 1.0  # /health fails for at least this long before the port closes
 FLUSH_SECONDS = 2  # the time for sending errors to the requests that the shutdown cuts off
@@ -74,9 +76,9 @@ def run_server(service: Service, listener: socket.socket) -> None:
     server = Server(service)
     settings = service.settings
     level = uvicorn.config.LOG_LEVELS[settings.uvicorn_log_level]
-    logging.getLogger("uvicorn.access").setLevel(
-        "ERROR" if settings.disable_uvicorn_access_log else level
-    )
+    access = logging.getLogger("uvicorn.access")
+    access.setLevel("ERROR" if settings.disable_uvicorn_access_log else level)
+    access.addFilter(lambda record: not POLLING.search(record.getMessage()))
     address = listen(listener, server.config.backlog, bool(settings.ssl_certfile))
     logger.info("Serving %s at %s", service.model_names[0], address)
     server.run([listener])
