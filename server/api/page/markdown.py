@@ -14,7 +14,7 @@ from markdown_it.token import Token
 from corelm.configs.errors import RequestError
 
 MAX_CHARACTERS = 100_000
-MAX_CPU_SECONDS = 0.5
+MAX_CPU_SECONDS = 2
 MAX_NESTING = 50  # at 100, the parser would drop the rest of the text
 MAX_LINK_CHARACTERS = 10 * MAX_CHARACTERS  # each use of a reference repeats its address
 
