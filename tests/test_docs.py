@@ -22,11 +22,16 @@ from corelm.server.cli.serve import api_config, serve_parser
 from tests.checkpoints import write_tiny
 from tests.servers import threaded_server, user
 
+
+def without_code(text):
+    return re.sub(r"(?s)```.*?```", "", text)
+
+
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 # The others show the commands of benchmarks, and code for the source tree.
 USER_PAGES = sorted(PAGES.keys() - {"performance.md", "extending.md", "testing.md", "format.md"})
-PROSE = "\n".join(re.sub(r"(?s)```.*?```", "", PAGES[name]) for name in USER_PAGES)
+PROSE = "\n".join(without_code(PAGES[name]) for name in USER_PAGES)
 SHOWN = set(re.findall(r"`([^`\n]+)`", PROSE))
 SOURCE = "\n".join(
     path.read_text()
@@ -188,7 +193,7 @@ def test_files_and_links_exist():
     for page, text in PAGES.items():
         for name in re.findall(r"`([\w/]+\.(?:py|cpp|h))`", text):
             assert f"{name}\n" in files or "relu" in name, (page, name)
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", without_code(text)):
             path = ROOT / ("" if page == "README.md" else "docs") / (target or page)
             assert path.exists(), (page, target)
             if anchor:

@@ -86,7 +86,7 @@ def test_a_grammar_works(family):
 
 
 def test_corelm_check_passes(family):
-    assert passes_check(family.folder, "--dtype", "float32")
+    assert passes_check(family.folder, "--dtype", "float32", "--prompt", SAMPLES[0])
 
 
 @pytest.mark.parametrize("body", [{}, {"structured_outputs": {"regex": "[a-z]*"}}])

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from corelm import SamplingParams, StructuredOutputsParams
-from corelm.model.sampling.sampler import Sampler
+from corelm.model.sampling.scores import Logits
 from corelm.server.api.http.transport import connection
 from corelm.server.engine import worker
 from corelm.server.engine.lane import Lane
@@ -21,8 +21,8 @@ from tests.servers import metric, open_request, threaded_server, wait_until
 def test_a_prompt_is_scored_once_for_all_its_choices(client, monkeypatch):
     body = {"prompt": random_tokens(100), "prompt_logprobs": 1, "max_tokens": 1}
     [alone] = client.complete(**body)["choices"]
-    scored, score = [], Sampler.score
-    monkeypatch.setattr(Sampler, "score", lambda *args: scored.append(1) or score(*args))
+    scored, score = [], Logits.scores
+    monkeypatch.setattr(Logits, "scores", lambda *args: scored.append(1) or score(*args))
     choices = client.complete(**body, n=16)["choices"]
     assert len(scored) == 99
     assert [choice["prompt_logprobs"] for choice in choices] == [alone["prompt_logprobs"]] * 16
