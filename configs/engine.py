@@ -1,18 +1,20 @@
 """The engine's settings. Each field is a flag of `serve` and a keyword of `LLM`."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from corelm.configs.errors import StartError
 from corelm.configs.flag import flag
 from corelm.configs.flag_values import length, name_or_none, size
+from corelm.configs.quantization import QUANTIZATIONS
 from corelm.configs.speculation import EXAMPLE, Speculation
 
 BLOCK_SIZE = 32  # tokens in a block of the KV cache; the attention kernel is built for it
 MOST_REPLAYED_TOKENS = 64  # in larger steps, Python's share is slight
 DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
-WEIGHT_BITS = {None: None, "int8": 8, "int5": 5, "int4": 4}
 CACHE_DTYPES = ("auto", "bfloat16", "int8")
 
 
@@ -25,6 +27,10 @@ class EngineConfig:
     revision: str | None = flag(None, "a hub branch, tag or commit")
     tokenizer: str | None = flag(None, "default: the model's", metavar="NAME")
     download_dir: str | None = flag(None, "default: the Hugging Face cache", metavar="FOLDER")
+    cache_dir: str | None = flag(
+        None, "for prepared weights, or none; default: ~/.cache/corelm", metavar="FOLDER"
+    )
+    cache_size: int = flag(32 << 30, "the most bytes in that folder", type=size)
     hf_overrides: Mapping[str, Any] = flag({}, "keys that replace those of config.json")
     generation_config: str = flag(
         "auto", "sampling defaults: auto (the model's), vllm (none) or a folder"
@@ -32,7 +38,7 @@ class EngineConfig:
     override_generation_config: Mapping[str, Any] = flag({}, "keys that replace those defaults")
     dtype: str = flag("auto", "auto (keeps the weights exact), bfloat16 or float32")
     quantization: str | None = flag(
-        None, "int8, int5 or int4, made while loading", short="-q", type=name_or_none
+        None, f"{', '.join(QUANTIZATIONS)}: made while loading", short="-q", type=name_or_none
     )
     kv_cache_dtype: str = flag("auto", "auto (as --dtype), bfloat16 or int8", type=str.lower)
     speculative_config: Mapping[str, Any] | None = flag(None, f"speculative decoding, as {EXAMPLE}")
@@ -58,10 +64,10 @@ class EngineConfig:
             raise StartError(
                 f"--dtype {self.dtype} is not implemented: use auto, bfloat16 or float32"
             )
-        if self.quantization not in WEIGHT_BITS:
+        if self.quantization not in (None, *QUANTIZATIONS):
             raise StartError(
-                f"--quantization {self.quantization} is not implemented: use int8, int5 or int4, "
-                "on the model's unquantized checkpoint"
+                f"--quantization {self.quantization} is not implemented: use one of "
+                f"{', '.join(QUANTIZATIONS)} on the model's unquantized checkpoint"
             )
         if self.kv_cache_dtype not in CACHE_DTYPES:
             raise StartError(
@@ -71,7 +77,7 @@ class EngineConfig:
         if self.speculative_config is not None:
             Speculation.of(self.speculative_config)
         counts = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
-        for name in (*counts, "kv_cache_memory_bytes"):
+        for name in (*counts, "kv_cache_memory_bytes", "cache_size"):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise StartError(f"--{name.replace('_', '-')} must be a whole number, at least 1")
@@ -95,8 +101,10 @@ class EngineConfig:
         return [names] if isinstance(names, str) else names or [self.model]
 
     @property
-    def weight_bits(self) -> int | None:
-        return WEIGHT_BITS[self.quantization]
+    def cache_folder(self) -> Path | None:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "corelm")
+        name = str(self.cache_dir or os.environ.get("CORELM_CACHE_DIR") or usual)
+        return None if name.lower() == "none" else Path(os.path.expanduser(name)).absolute()  # noqa: PTH111  (it works without a home)
 
     @property
     def is_compiled(self) -> bool:

@@ -57,6 +57,15 @@ class Machine:
         nodes = [ours & {*cpu_list(self._read(folder / "cpulist"))} for folder in folders]
         return sorted(filter(None, [*nodes, ours.difference(*nodes)]), key=min)
 
+    def cpu_features(self) -> str:
+        """As Linux lists them for the first CPU."""
+        lines = self._read("proc/cpuinfo").splitlines()
+        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
+
+    def boot_id(self) -> str:
+        """It differs between machines, and changes when this one starts."""
+        return self._read("proc/sys/kernel/random/boot_id")
+
     def free_memory(self) -> int:
         """Bytes that this process can still take. File pages count as free."""
         free = [self._field("proc/meminfo", "MemAvailable:") * 1024]

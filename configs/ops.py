@@ -1,10 +1,22 @@
 """Which ops run their C++ kernel."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from corelm.configs.errors import StartError
 
 BASES = ("all", "none")
+
+
+class Rescoring(NamedTuple):
+    """Which tokens a quantized head computes in full: those within `margin` of the largest logit.
+
+    Counted in panels of 32 tokens that hold any, they are from `least_panels` to `most_panels`.
+    """
+
+    least_panels: int = 128
+    most_panels: int = 1280
+    margin: float = 13.0
 
 
 @dataclass(frozen=True)
@@ -14,6 +26,7 @@ class OpConfig:
     isa: str
     compiled: bool = False
     custom_ops: tuple[str, ...] = ()
+    rescoring: Rescoring = Rescoring()  # noqa: RUF009  (it is immutable)
 
     def __post_init__(self) -> None:
         if sum(entry in BASES for entry in self.custom_ops) > 1:

@@ -69,6 +69,11 @@ class CausalLM(Layer):
     def stack(self) -> LayerStack:
         return LayerStack(self.layers)
 
+    def other_outer_layers(self) -> list[Layer]:
+        """Its children but for the embedding, the head and the decoder layers."""
+        known = self.embed_tokens, self.lm_head, *self.layers
+        return [child for child in self.children() if child not in known]
+
     def distinct_layers(self, trait: Callable[[Layer], Any] = type) -> list[Layer]:
         """The first layer of each structure, which stands for the others in checks and graphs.
 

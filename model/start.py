@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 
+from corelm.configs.machine import Machine
 from corelm.model.check.at_start import check_replay, sound_ops
 from corelm.model.layers import CausalLM, LayerStack
-from corelm.model.load.loader import load_model
 from corelm.model.load.plan import ModelPlan
+from corelm.model.restore import load_or_restore, weight_inputs
 from corelm.model.run.compile import compile_layers
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.runtime.memory import release_freed_memory
@@ -19,16 +20,22 @@ logger = logging.getLogger(__name__)
 
 @torch.inference_mode()
 def start_model(plan: ModelPlan) -> CausalLM:
-    started = time.perf_counter()
-    plan = replace(plan, ops=sound_ops(plan))
+    """Kernels that have passed need no check until the machine, the threads or the model change."""
+    started, machine = time.perf_counter(), (Machine().boot_id(), torch.cpu.get_capabilities())
+    inputs = *weight_inputs(plan), machine, torch.get_num_threads()
+    if plan.prepared.recall("check", *inputs):
+        logger.info("Kernels checked against native forms at an earlier start on this CPU.")
+        return start_unchecked(plan)
+    if (ops := sound_ops(plan)) == plan.ops:
+        plan.prepared.keep("check", True, *inputs)
     logger.info("Kernels checked against native forms in %.2f s.", time.perf_counter() - started)
-    return start_unchecked(plan)
+    return start_unchecked(replace(plan, ops=ops))
 
 
 def start_unchecked(plan: ModelPlan) -> CausalLM:
     if plan.ops.compiled:
         plan = _eager_if_needed(plan)
-    model = load_model(plan)
+    model = load_or_restore(plan)
     if plan.ops.compiled:
         model.stack = LayerStack(model.layers, compile_layers(model))
     model.replays = check_replay(model, plan.cache.max_len)

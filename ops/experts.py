@@ -6,8 +6,8 @@ from torch import Tensor
 from corelm.configs.ops import OpConfig
 from corelm.ops.activation import silu
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.formats.plain import PlainWeight, Weight
 from corelm.ops.formats.stacked import StackedWeights
+from corelm.ops.formats.weight import KernelWeight, Weight
 from corelm.ops.linear import Linear
 
 NO_ADDEND = torch.empty(0)
@@ -24,10 +24,10 @@ class Experts(CustomOp):
     """`addend` plus each token's `top_k` SwiGLU experts, weighted by the softmax of `logits`.
 
     Ties go to the lower index. With `renormalize`, the chosen weights add up to one.
-    The loader gives it one expert at a time (model/load/experts.py).
+    The loader gives it one expert at a time.
     """
 
-    kernel_in_both_modes = True
+    kernel_in_both_modes = may_be_quantized = True
 
     def __init__(
         self, ops: OpConfig, hidden_size: int, width: int, count: int, top_k: int, renormalize: bool
@@ -41,13 +41,15 @@ class Experts(CustomOp):
     def load(self) -> None:
         """Leaves it without experts."""
         self._natives: list[tuple[Weight, Weight]] = []
-        self._stacks = [StackedWeights(self.kernels, self.count) for _ in ("gate_up", "down")]
+        self._stacks: list[StackedWeights] = []
 
-    def add_expert(self, gate_up: Weight, down: Weight) -> None:
-        self._rounds = not isinstance(down, PlainWeight) or down.input_dtype != torch.float32
-        if self.uses_kernel:
+    def add_expert(self, index: int, gate_up: Weight, down: Weight) -> None:
+        """In order. A format that has no kernels runs natively."""
+        self._rounds = down.rounds_inputs
+        if isinstance(gate_up, KernelWeight) and isinstance(down, KernelWeight):
+            self._stacks = self._stacks or [StackedWeights(w, self.count) for w in (gate_up, down)]
             for stack, weight in zip(self._stacks, (gate_up, down), strict=True):
-                stack.add(weight)
+                stack.put(index, weight)
         else:
             self._natives.append((gate_up, down))
 
@@ -76,7 +78,10 @@ class Experts(CustomOp):
         return mixed + addend if addend.ndim > 1 else mixed
 
     def forward_cpu(self, x: Tensor, logits: Tensor, addend: Tensor = NO_ADDEND) -> Tensor:
+        if self._natives:
+            return self.forward_native(x, logits, addend)
         out, (gate_up, down) = self.kernels.empty(x.shape), self._stacks
         rule = self.top_k, self.renormalize
-        gate_up.kernel(out, x, logits, addend, *rule, *gate_up.tensors, *down.tensors)
+        kernel = getattr(self.kernels, gate_up.kernel)
+        kernel(out, x, logits, addend, *rule, *gate_up.operands, *down.operands)
         return out

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.formats.plain import Weight
+from corelm.ops.formats.weight import Weight
 from corelm.ops.layer import owned_float32
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.formats.plain import Weight
+from corelm.ops.formats.weight import Weight
 from corelm.ops.layer import Layer
 from corelm.ops.sampler import TokenSampler
 
@@ -39,7 +39,7 @@ class VocabHead(CustomOp):
     def __init__(self, ops: OpConfig, vocab_size: int, hidden_size: int) -> None:
         super().__init__(ops.uncompiled())
         self.sampler = TokenSampler(ops.uncompiled())
-        self.vocab_size, self.hidden_size = vocab_size, hidden_size
+        self.vocab_size, self.hidden_size, self.rescoring = vocab_size, hidden_size, ops.rescoring
         self.declare_matrix(vocab_size, hidden_size, name="{outside}lm_head.weight")
 
     def load(self, weight: Weight) -> None:
@@ -50,6 +50,16 @@ class VocabHead(CustomOp):
     def searches(self) -> bool:
         """Whether a top k costs less than all the logits."""
         return self.uses_kernel and self.weight.searches
+
+    @property
+    def rough_from(self) -> float:
+        """The rank from which a logit may not have been rescored.
+
+        At least `least_panels` are rescored, of which a few then fall behind others.
+        """
+        least = self.rescoring.least_panels
+        is_partial = self.weight.rescores and self.vocab_size > (least - 1) * 32
+        return least // 4 if is_partial else math.inf
 
     def sample(
         self, hidden: Tensor, top_k: int, allowed: Tensor, required: Tensor, *draws: Tensor
@@ -62,7 +72,7 @@ class VocabHead(CustomOp):
         self, hidden: Tensor, top_k: int, allowed: Tensor = NO_MASK, required: Tensor = NO_MASK
     ) -> tuple[Tensor, Tensor]:
         logits = self.weight.native_product(hidden)
-        self.weight.rescore(logits, hidden, allowed, required)
+        self.weight.rescore(logits, hidden, allowed, required, self.rescoring)
         return self._select(logits, top_k, allowed)
 
     def forward_cpu(
@@ -72,7 +82,7 @@ class VocabHead(CustomOp):
             return self.weight.top_logits(hidden, top_k, allowed)
         logits = self.kernels.empty_logits(len(hidden), self.vocab_size)
         self.weight.multiply(logits, hidden, torch.empty(0))
-        self.weight.rescore(logits, hidden, allowed, required)
+        self.weight.rescore(logits, hidden, allowed, required, self.rescoring)
         return self._select(logits, top_k, allowed)
 
     def _select(self, logits: Tensor, top_k: int, allowed: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The test suite's own options."""
 
+import os
 import sys
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -20,6 +21,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["CORELM_CACHE_DIR"] = "none"  # tests plant faults, which its keys cannot see
     config.addinivalue_line("markers", "long: runs only with --long")
     examples = 2000 if config.option.long else 100
     settings.register_profile(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +12,10 @@ from transformers import AutoModelForCausalLM
 from corelm.configs.engine import BLOCK_SIZE, EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
+from corelm.configs.quantization import QUANTIZATIONS
 from corelm.model.check.kernels import Comparison, compare_ops
 from corelm.model.layers import CausalLM
-from corelm.model.load import stored
+from corelm.model.load.config import transformers_config
 from corelm.model.load.loader import Loader, load_model
 from corelm.model.load.memory import (
     FIXED_SCRATCH_BYTES,
@@ -25,12 +25,13 @@ from corelm.model.load.memory import (
 )
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.batch import Chunk, flatten
+from corelm.model.sources.base import Matrix
 
 DECODE_STEPS = 3
 SCORED_TOKENS = 256  # the last ones; whole rows of logits are large
-# By the weights' bits: several times what sound models show.
-ALLOWED_DIVERGENCE = {None: 0.01, 8: 0.05, 5: 0.5, 4: 1.0}
-ALLOWED_IF_PREQUANTIZED = 0.05  # transformers gets the rounded weights, so only inputs are rounded
+# Several times what sound models show. transformers gets a quantized source's rounded weights.
+ALLOWED_DIVERGENCE, ALLOWED_IF_INPUTS_ARE_ROUNDED = 0.01, 0.05
+STACKED_EXPERTS = {"gate_up_proj": 0, "down_proj": 1}  # transformers holds them in one tensor
 
 
 @dataclass(frozen=True)
@@ -74,16 +75,16 @@ def diagnose(
 
     comparisons = compare_ops(plan, load_model, steps)
     rows = sum(step[0].wanted for step in steps)
-    reference = _transformers_logits(plan, torch.float32, prompt, rows)
-    divergence, allowed = (
-        math.inf,
-        ALLOWED_IF_PREQUANTIZED if plan.is_prequantized else ALLOWED_DIVERGENCE[plan.weight_bits],
-    )
+    reference = _transformers_logits(plan, settings, torch.float32, prompt, rows)
+    divergence = math.inf
+    allowed = ALLOWED_IF_INPUTS_ARE_ROUNDED if plan.source.quantization else ALLOWED_DIVERGENCE
+    if plan.quantization:
+        allowed = QUANTIZATIONS[plan.quantization].most_divergence
     if not any(comparison.raised for comparison in comparisons):
         divergence = mean_divergence(reference, _our_logits(start(plan), steps))
     in_bfloat16 = None
     if allowed < divergence < math.inf and plan.kv_dtype == torch.bfloat16:
-        rounded = _transformers_logits(plan, torch.bfloat16, prompt, rows)
+        rounded = _transformers_logits(plan, settings, torch.bfloat16, prompt, rows)
         in_bfloat16 = mean_divergence(reference, rounded)
     return Diagnosis(
         comparisons, divergence, bool(reference.isfinite().all()), allowed, in_bfloat16
@@ -113,13 +114,13 @@ def _our_logits(model: CausalLM, steps: Sequence[Sequence[Chunk]]) -> Tensor:
 
 
 def _transformers_logits(
-    plan: ModelPlan, dtype: torch.dtype, prompt: Sequence[int], rows: int
+    plan: ModelPlan, settings: EngineConfig, dtype: torch.dtype, prompt: Sequence[int], rows: int
 ) -> Tensor:
-    config = deepcopy(plan.config.source)
+    config = transformers_config(plan.source.config, settings.hf_overrides)
     config.tie_word_embeddings |= not plan.has_head
     options = {"dtype": dtype, "experts_implementation": "eager"}  # which takes any width
     model: Any
-    if plan.is_prequantized:
+    if not plan.source.suits_transformers:
         model = AutoModelForCausalLM.from_config(config, **options).eval()
         _load_restored_weights(model, plan)
     else:
@@ -127,16 +128,34 @@ def _transformers_logits(
         if plan.prefix == "model.language_model.":
             renamed = {r"^model\.language_model\.": "model."}
         model = AutoModelForCausalLM.from_pretrained(
-            plan.folder, config=config, key_mapping=renamed, **options
+            plan.source.folder, config=config, key_mapping=renamed, **options
         )
     return model(torch.tensor([prompt]), logits_to_keep=rows).logits[0]
 
 
 def _load_restored_weights(theirs: Any, plan: ModelPlan) -> None:
-    """transformers cannot read our format, so it gets the weights that the codes stand for."""
-    [head] = Loader(plan).shapes_of(plan.declare().lm_head, "weight")
-    if stored.has_matrix(plan.checkpoint, head):  # a stored head overrules a config that ties it
-        theirs.lm_head.weight = torch.nn.Parameter(torch.empty_like(theirs.lm_head.weight))
-    for name, parameter in theirs.named_parameters():
-        own = plan.prefix + name.removeprefix("model.") if name.startswith("model.") else head
-        parameter.data.copy_(stored.restore(plan.checkpoint, own, tuple(parameter.shape)))
+    """transformers cannot read these files, so it gets the weights that they stand for."""
+    tables = Loader(plan).read_tables(plan.declare())
+    table_weights = [torch.nn.Parameter(_restored(t).to(theirs.dtype), False) for t in tables]
+    for name, parameter in theirs.model.named_parameters():
+        if name != "embed_tokens.weight":
+            parameter.data.copy_(_restored_tensor(plan, plan.prefix + name, parameter.shape))
+    theirs.model.embed_tokens.weight, theirs.lm_head.weight = table_weights[0], table_weights[-1]
+
+
+def _restored_tensor(plan: ModelPlan, name: str, shape: torch.Size) -> Tensor:
+    source, (parent, _, kind) = plan.source, name.rpartition(".")
+    if kind in STACKED_EXPERTS:
+        hidden = plan.config.hidden_size
+        sizes = shape[0], shape[2] if kind == "down_proj" else shape[1] // 2, hidden
+        experts = (source.expert(parent, index, sizes, plan.kernels) for index in range(shape[0]))
+        return torch.stack([_restored(pair[STACKED_EXPERTS[kind]]) for pair in experts])
+    if len(shape) == 2:
+        return _restored(source.matrix({name: tuple(shape)}, plan.kernels))
+    return source.tensor(name, *shape)
+
+
+def _restored(matrix: Matrix) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return matrix
+    return torch.cat([matrix.rows(ids) for ids in torch.arange(matrix.outputs).split(1024)])

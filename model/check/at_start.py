@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from corelm.configs.engine import BLOCK_SIZE
-from corelm.configs.ops import OpConfig
+from corelm.configs.ops import OpConfig, Rescoring
 from corelm.model.check.kernels import Comparison, compare_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.loader import load_sample
@@ -17,7 +17,6 @@ from corelm.model.load.memory import CachePlan, Pages
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.model.run.replay import HeadInputs, Replayer
-from corelm.ops.formats.scanned_head import Rescoring, ScannedHead
 from corelm.ops.runtime.isa import FALLBACKS
 from corelm.ops.runtime.tape import NotReplayableError
 from corelm.ops.sampler import Draw
@@ -42,7 +41,9 @@ def check_kernels(plan: ModelPlan) -> list[str]:
     pages = Pages(3, torch.tensor([1, 2, 0], dtype=torch.int32))
     cache = CachePlan(blocks=3, slots=3, max_len=2 * BLOCK_SIZE, pages=pages)
     config = replace(plan.config, window=min(plan.config.window, PROBE_WINDOW))
-    probe = replace(plan, cache=cache, config=config)
+    # Only a part is rescored, as in the whole head.
+    ops = replace(plan.ops, rescoring=Rescoring(2, 16, plan.ops.rescoring.margin))
+    probe = replace(plan, cache=cache, config=config, ops=ops)
     tokens = [(37 * i + 11) % vocabulary for i in range(BLOCK_SIZE + 4)]
     # Several tokens expose strides; blocks out of order, paging; one token, the decode path.
     prefill = [
@@ -51,7 +52,7 @@ def check_kernels(plan: ModelPlan) -> list[str]:
     ]
     decode = [Chunk(tokens[-1:], len(tokens) - 1, [2, 0], 1, Slots(2, 2))]
     from_snapshot = [Chunk(tokens[:2], BLOCK_SIZE, [2, 1], 1, Slots(0, 1))]
-    load = partial(_load_probe, vocab_size=vocabulary)
+    load = partial(load_sample, vocab_size=vocabulary)
     failures: dict[str, Comparison] = {}
     for comparison in compare_ops(probe, load, [prefill, decode, from_snapshot]):
         if comparison.failed:
@@ -67,15 +68,6 @@ def check_kernels(plan: ModelPlan) -> list[str]:
             f"The level {lower}" if (lower := FALLBACKS.get(plan.ops.isa)) else "Its native form",
         )
     return list(failures)
-
-
-def _load_probe(plan: ModelPlan, vocab_size: int) -> CausalLM:
-    model = load_sample(plan, vocab_size)
-    if isinstance(head := model.lm_head.weight, ScannedHead):
-        head.rule = Rescoring(
-            2, 16, head.rule.margin
-        )  # only a part is rescored, as in the whole head
-    return model
 
 
 def check_replay(model: CausalLM, max_len: int) -> bool:

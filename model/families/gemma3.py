@@ -1,11 +1,9 @@
 """Gemma 3's text model: norms on both sides of each block, and a window in most layers."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from corelm.configs.errors import not_implemented
-from corelm.configs.model import ModelConfig, read_rope, require_positive
+from corelm.configs.model import ModelConfig, require_positive
 from corelm.configs.ops import OpConfig
 from corelm.model.families.qwen3 import Qwen3Attention
 from corelm.model.layers import ALL_ROWS, CausalLM, Rows, Stream
@@ -21,8 +19,7 @@ VISION = ("vision_tower.", "multi_modal_projector.")
 
 class Gemma3Attention(Qwen3Attention):
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
-        rope = read_rope(config.source, config.head_size, config.layer_types[config.layer])
-        super().__init__(replace(config, rope=rope.up_to(config.rope.max_positions)), ops)
+        super().__init__(config, ops)
         self.q_norm = GemmaRMSNorm(ops, config.head_size, config.norm_eps)
         self.k_norm = GemmaRMSNorm(ops, config.head_size, config.norm_eps)
         self.attn.scale = config.source.query_pre_attn_scalar**-0.5

@@ -1,24 +1,26 @@
-"""From config.json to a family and its settings. What would be silently ignored is refused."""
+"""From config.json to a family and its settings. Unsupported keys raise an error."""
 
-import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from dataclasses import fields
+from dataclasses import fields, replace
+from types import SimpleNamespace
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 import corelm.model.families  # noqa: F401  (importing them registers them)
 from corelm.configs.errors import StartError, first_line, not_implemented
-from corelm.configs.model import COMMON_KEYS, ModelConfig
+from corelm.configs.model import ModelConfig, eos_token_ids, require_positive
 from corelm.model.layers import CausalLM
-from corelm.model.load import stored
-from corelm.model.load.hub import USE_UNQUANTIZED
 from corelm.model.load.overrides import ROPE_BASICS, ROPE_OBJECTS, apply_overrides, has_two_ropes
+from corelm.model.load.rope import read_rope
 
-logger = logging.getLogger(__name__)
-
+POSITIVE_KEYS = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"}
+POSITIVE_KEYS |= {"num_attention_heads", "num_key_value_heads", "max_position_embeddings"}
+# The keys of config.json that ModelConfig takes care of.
+COMMON_KEYS = POSITIVE_KEYS | {"head_dim", "layer_types", "rms_norm_eps", "rope_parameters"}
+COMMON_KEYS |= {"tie_word_embeddings", "eos_token_id", "sliding_window"}
 # These bear only on training, or on transformers' own interface.
 HARMLESS_KEYS = {field.name for field in fields(PreTrainedConfig)}
 HARMLESS_KEYS |= {"attention_dropout", "initializer_range", "use_cache"}
@@ -28,28 +30,70 @@ HARMLESS_KEYS |= {"bos_token_id", "pad_token_id"}
 def read_model_config(
     raw: dict[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[type[CausalLM], ModelConfig]:
-    """Of a model with several parts, this is the text model. Overrides apply to it too."""
+    """The result holds nothing of transformers, so that a warm start need not import it."""
+    if overrides.get("quantization_config"):
+        raise StartError("--hf-overrides cannot set quantization_config: use --quantization")
     family = _family(raw | {**overrides})
     try:
-        settings = _text_settings(raw)
-        if overrides or has_two_ropes(settings):
-            settings = apply_overrides(settings, overrides)
-        settings = {k: v for k, v in settings.items() if k != "quantization_config"}
-        source = AutoConfig.for_model(**deepcopy(settings))  # it writes to what it is given
-        config = ModelConfig.from_transformers(source)
+        source = transformers_config(raw, overrides)
+        config = _model_config(source)
         _refuse_unread_keys(family, source)
     except StartError:
         raise
     except Exception as error:  # transformers' validators raise many types
         raise StartError(f"config.json is not valid: {first_line(error)}") from error
-    declared = {field.name for field in fields(source)} | {*ROPE_OBJECTS, *ROPE_BASICS}
-    for key in sorted(overrides.keys() - declared - raw.keys() - _text_settings(raw).keys()):
-        logger.warning("--hf-overrides: %s is no key of this model, so it changes nothing.", key)
-    if "sliding_window" not in declared and getattr(source, "sliding_window", None):
-        logger.warning("config.json: this family has no sliding_window, so it changes nothing.")
     if others := sorted(set(config.layer_types) - family.layer_types):
         raise not_implemented(f"{', '.join(others)} (layer_types)")
-    return family, config
+    return family, replace(config, warnings=tuple(_idle_keys(source, raw, overrides)))
+
+
+def transformers_config(raw: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
+    """Of a model with several parts, this is the text model's. Overrides apply to it too."""
+    settings = _text_settings(raw)
+    if overrides or has_two_ropes(settings):
+        settings = apply_overrides(settings, overrides)
+    settings = {k: v for k, v in settings.items() if k != "quantization_config"}
+    return AutoConfig.for_model(**deepcopy(settings))  # it writes to what it is given
+
+
+def _model_config(source: Any) -> ModelConfig:
+    heads, kv_heads = source.num_attention_heads, source.num_key_value_heads
+    require_positive(source, *POSITIVE_KEYS)
+    if source.rms_norm_eps < 0:
+        raise StartError("config.json: rms_norm_eps must be at least 0")
+    if heads % kv_heads:
+        raise not_implemented("a num_attention_heads that is no multiple of num_key_value_heads")
+    head_size = getattr(source, "head_dim", None) or source.hidden_size // heads
+    declared = {field.name for field in fields(source)}
+    window = (source.sliding_window or 0) if "sliding_window" in declared else 0
+    alike = ["sliding_attention" if window else "full_attention"] * source.num_hidden_layers
+    if "sliding_attention" in (layer_types := getattr(source, "layer_types", None) or alike):
+        require_positive({"sliding_window": window}, "sliding_window")
+    keys = {key: getattr(source, key, None) for key in sorted({*declared, *source.attribute_map})}
+    return ModelConfig(
+        source=SimpleNamespace(**keys | source.to_dict()),
+        vocab_size=source.vocab_size,
+        hidden_size=source.hidden_size,
+        intermediate_size=getattr(source, "intermediate_size", 0),
+        layer_types=tuple(layer_types),
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_size=head_size,
+        norm_eps=source.rms_norm_eps,
+        tied_head=source.tie_word_embeddings,
+        rope=read_rope(source, head_size),
+        layer_ropes={kind: read_rope(source, head_size, kind) for kind in sorted({*layer_types})},
+        eos_token_ids=eos_token_ids(source.eos_token_id, "config.json"),
+        window=window if "sliding_attention" in layer_types else 0,
+    )
+
+
+def _idle_keys(source: Any, raw: dict[str, Any], overrides: Mapping[str, Any]) -> Iterator[str]:
+    declared = {field.name for field in fields(source)} | {*ROPE_OBJECTS, *ROPE_BASICS}
+    for key in sorted(overrides.keys() - declared - raw.keys() - _text_settings(raw).keys()):
+        yield f"--hf-overrides: {key} is no key of this model, so it changes nothing."
+    if "sliding_window" not in declared and getattr(source, "sliding_window", None):
+        yield "config.json: this family has no sliding_window, so it changes nothing."
 
 
 def _family(raw: dict[str, Any]) -> type[CausalLM]:
@@ -62,14 +106,6 @@ def _family(raw: dict[str, Any]) -> type[CausalLM]:
             f"config.json: the architecture {named[0] if named else '(unnamed)'} with model_type "
             f"{raw.get('model_type')} is not implemented: use one of the types "
             f"{', '.join(sorted(CausalLM.registry))}. No encoder, such as BERT, is among them."
-        )
-    quantized = raw.get("quantization_config") or raw.get("quantization")
-    if quantized and not stored.is_ours(raw):
-        quantized = quantized if isinstance(quantized, dict) else {"quant_method": quantized}
-        unnamed = "MLX" if "group_size" in quantized else "an unnamed method"
-        raise StartError(
-            f"this checkpoint is quantized with {quantized.get('quant_method', unnamed)}, "
-            f"which is not implemented: {USE_UNQUANTIZED}"
         )
     return family
 

@@ -4,18 +4,19 @@ import hashlib
 import json
 
 from corelm.configs.engine import EngineConfig
-from corelm.model.load.hub import find_model
+from corelm.model.sources import find_source
 
 SAMPLES, SAMPLE_BYTES = 1024, 256  # from each file of weights; training changes nearly every byte
 
 
 def model_fingerprint(settings: EngineConfig) -> str:
-    folder = find_model(settings.model, settings.revision, settings.download_dir)
+    source = find_source(settings)
+    source.open(())
     digest = hashlib.blake2b(digest_size=8)
     digest.update(
         json.dumps([settings.quantization, settings.hf_overrides], sort_keys=True).encode()
     )
-    for path in sorted(folder.glob("model*.safetensors")):
+    for path in sorted(source.weight_paths()):
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:
             for sample in range(SAMPLES):

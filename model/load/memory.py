@@ -15,6 +15,7 @@ from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.formats.kv_int8 import Int8KVCache
 from corelm.ops.layer import KVSpec, Layer, StateSpec
 from corelm.ops.linear import Linear
+from corelm.ops.runtime.memory import untouched
 
 CACHE_FORMATS = {torch.int8: Int8KVCache}  # any other dtype is a plain KVCache
 LEAST_BLOCKS = 64  # what a refusal asks room for: a default context of 1,024 tokens
@@ -64,6 +65,15 @@ class CachePlan(NamedTuple):
 
 def new_kv_cache(spec: KVSpec, blocks: int, dtype: torch.dtype) -> KVCache:
     return CACHE_FORMATS.get(dtype, KVCache)(spec, blocks, dtype)
+
+
+def allocate_cache(layer: Layer, plan: CachePlan, kv_dtype: torch.dtype) -> None:
+    if isinstance(spec := layer.cache_spec, StateSpec):
+        layer.cache = untouched(torch.float32, plan.slots, *spec.shape, huge_pages=True)
+    elif isinstance(spec, KVSpec):
+        blocks, table = plan.pages if spec.window and plan.pages else (plan.blocks, KVCache.pages)
+        layer.cache = new_kv_cache(spec, blocks, kv_dtype)
+        layer.cache.pages = table
 
 
 def count_parameters(*layers: Layer) -> int:

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,32 +17,37 @@ from corelm.configs.engine import BLOCK_SIZE, DTYPES, EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.configs.model import ModelConfig
-from corelm.configs.ops import OpConfig
+from corelm.configs.ops import OpConfig, Rescoring
+from corelm.configs.quantization import QUANTIZATIONS
 from corelm.model.layers import CausalLM
-from corelm.model.load import memory, stored, windows
-from corelm.model.load.checkpoint import Checkpoint
-from corelm.model.load.config import read_model_config
-from corelm.model.load.hub import find_config, find_model, read_json
+from corelm.model.load import memory, windows
+from corelm.model.prepared.cache import NO_CACHE, PreparedCache
+from corelm.model.sources import find_source
+from corelm.model.sources.base import Matrix, Shapes, Source
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.formats.plain import PlainWeight
-from corelm.ops.layer import KVSpec
+from corelm.ops.formats.weight import Weight
+from corelm.ops.layer import KVSpec, Layer
 from corelm.ops.runtime.isa import choose_level
+from corelm.ops.runtime.kernels import load_kernels
 
 logger = logging.getLogger(__name__)
+
+FINE_RESCORING = Rescoring(128, 2560, 14.0)  # above 4 bits, the default would show in the KL
+DRAFT_RESCORING = Rescoring(64, 128, 8.0)  # a guess needs only the likely tokens
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelPlan:
     """All that the loader needs. No layer ever sees it."""
 
-    folder: Path
-    checkpoint: Checkpoint
+    source: Source
+    prepared: PreparedCache
     family: type[CausalLM]
     config: ModelConfig
     ops: OpConfig
     dtype: torch.dtype  # of weights, before any quantization
-    weight_bits: int | None
-    is_prequantized: bool  # by `corelm quantize`
+    quantization: str | None  # to round the weights to, while loading
     kv_dtype: torch.dtype
     cache: memory.CachePlan
     sizes: memory.Footprint
@@ -50,18 +55,17 @@ class ModelPlan:
     @cached_property
     def prefix(self) -> str:
         """Of its tensors' names. A model that was saved without its head has none."""
-        known = [f"{prefix}." for prefix in self.family.tensor_prefixes]
-        return next(
-            (p for p in (*known, "") if self.checkpoint.has_prefix(f"{p}layers.")), known[-1]
-        )
+        known, names = [f"{prefix}." for prefix in self.family.tensor_prefixes], self.source.types
+        found = (p for p in (*known, "") if any(name.startswith(f"{p}layers.") for name in names))
+        return next(found, known[-1])
 
     @property
     def has_head(self) -> bool:
         return bool(self.prefix)
 
-    def plain(self, matrix: torch.Tensor) -> PlainWeight:
-        input_dtype = self.dtype if self.ops.multiplies_in_bfloat16 else torch.float32
-        return PlainWeight(matrix.to(self.dtype), input_dtype)
+    @property
+    def kernels(self) -> Any:
+        return load_kernels(self.ops.isa, False)
 
     def declare(self) -> CausalLM:
         """A new model, with shapes and no data."""
@@ -71,44 +75,68 @@ class ModelPlan:
         model.assign_paths()
         return model
 
+    def shapes_of(self, layer: Layer, key: str = "weight") -> Shapes:
+        """The source's tensors that make up one of the layer's."""
+        paths = {"self": self.prefix + layer.path, "parent": self.parent_of(layer)}
+        paths["outside"] = "language_model." if self.prefix == "language_model.model." else ""
+        return {p.name.format(**paths): p.shape for p in layer.parameters if p.key == key}
+
+    def parent_of(self, layer: Layer) -> str:
+        return (self.prefix + layer.path).rpartition(".")[0]
+
+    def as_weight(self, matrix: Matrix) -> Weight:
+        if isinstance(matrix, Weight):
+            return matrix
+        input_dtype = self.dtype if self.ops.multiplies_in_bfloat16 else torch.float32
+        return PlainWeight(matrix.to(self.dtype), input_dtype)
+
 
 def plan_model(
-    settings: EngineConfig, beside: memory.Footprint = memory.NOTHING, is_draft: bool = False
+    settings: EngineConfig,
+    prepared: PreparedCache = NO_CACHE,
+    beside: memory.Footprint = memory.NOTHING,
+    is_draft: bool = False,
 ) -> ModelPlan:
     """`beside` is the memory of a draft model."""
-    source = settings.model, settings.revision, settings.download_dir
-    raw = read_json(find_config(*source))
-    family, config = read_model_config(raw, settings.hf_overrides)
-    if is_prequantized := stored.is_ours(raw):
-        settings = stored.with_stored_quantization(settings, raw["quantization_config"])
-    ops = _op_config(settings)
-    model = family(config, ops)
+    source = find_source(settings)
+    family, config = prepared.remember("config", _read_config, source.config, settings.hf_overrides)
+    for warning in config.warnings:
+        logger.warning("%s", warning)
+    if source.quantization and settings.quantization not in (None, source.quantization):
+        raise StartError(
+            f"this checkpoint is in {source.quantization} already: leave --quantization out"
+        )
+    quantization = None if source.quantization else settings.quantization
+    bits = QUANTIZATIONS[quantization].bits if quantization else source.bits
+    rescoring = DRAFT_RESCORING if is_draft else FINE_RESCORING if (bits or 0) > 4 else Rescoring()
+    ops = _op_config(settings, rescoring)
+    plan_memory = partial(
+        _plan_memory, family(config, ops), config, settings, bits, prepared, beside
+    )
     # Only the weights tell their dtype, so until they are here we assume the smaller one.
     is_auto = DTYPES[settings.dtype] == "auto"
     dtype = torch.bfloat16 if is_auto else getattr(torch, DTYPES[settings.dtype])
-    _plan_memory(model, config, settings, dtype, beside)
+    plan_memory(dtype)
 
-    folder = find_model(*source)
-    checkpoint = stored.open_checkpoint(folder, family.skipped_tensors, raw)
-    dtype = checkpoint.exact_dtype() if is_auto else dtype
-    if is_auto and dtype == torch.float32 and not settings.weight_bits:
+    source.open(family.skipped_tensors)
+    dtype = source.exact_dtype() if is_auto else dtype
+    if is_auto and dtype == torch.float32 and not bits:
         logger.info("float32 keeps these weights exact. --dtype bfloat16 is faster and smaller.")
-    cache, sizes = _plan_memory(model, config, settings, dtype, beside)
+    cache, sizes = plan_memory(dtype)
     plan = ModelPlan(
-        folder=folder,
-        checkpoint=checkpoint,
+        source=source,
+        prepared=prepared,
         family=family,
         config=config,
         ops=ops,
         dtype=dtype,
-        weight_bits=settings.weight_bits,
-        is_prequantized=is_prequantized,
+        quantization=quantization,
         kv_dtype=_kv_dtype(settings, dtype),
         cache=cache,
         sizes=sizes,
     )
     if not is_draft:
-        _log(plan, settings, sizes)
+        _log(plan, settings)
     return plan
 
 
@@ -120,9 +148,15 @@ def depth_scale(model: CausalLM, plan: ModelPlan) -> float:
     return used / max(1, 2 * layers * config.num_heads * config.head_size)
 
 
-def _op_config(settings: EngineConfig) -> OpConfig:
+def _read_config(*settings: Any) -> tuple[type[CausalLM], ModelConfig]:
+    from corelm.model.load.config import read_model_config  # transformers is slow to import
+
+    return read_model_config(*settings)
+
+
+def _op_config(settings: EngineConfig, rescoring: Rescoring) -> OpConfig:
     entries = tuple(settings.compilation_config.get("custom_ops", ()))
-    ops = OpConfig(choose_level(settings.isa), settings.is_compiled, entries)
+    ops = OpConfig(choose_level(settings.isa), settings.is_compiled, entries, rescoring)
     for entry in entries:
         if entry[0] in "+-" and entry[1:] not in CustomOp.registry:
             known = ", ".join(sorted(CustomOp.registry))
@@ -140,23 +174,26 @@ def _plan_memory(
     model: CausalLM,
     config: ModelConfig,
     settings: EngineConfig,
-    dtype: torch.dtype,
+    bits: int | None,
+    prepared: PreparedCache,
     beside: memory.Footprint,
+    dtype: torch.dtype,
 ) -> tuple[memory.CachePlan, memory.Footprint]:
     machine, kv_dtype = Machine(), _kv_dtype(settings, dtype)
     step_tokens = settings.step_tokens(settings.threads or machine.threads())
     sizes = memory.Footprint(
-        memory.weight_bytes(model, config.tied_head, dtype, settings.weight_bits),
+        memory.weight_bytes(model, config.tied_head, dtype, bits),
         memory.scratch_bytes(model, step_tokens, dtype),
         *memory.cache_bytes(model, kv_dtype),
     ).plus(beside)
     plan_cache: Callable[..., memory.CachePlan] = memory.plan_cache
     if config.window:
         plan_cache = partial(windows.plan_cache, model, config, kv_dtype, step_tokens)
-    return plan_cache(settings, config.rope.max_positions, sizes, machine.free_memory()), sizes
+    free = prepared.bytes_read_ahead() + machine.free_memory()
+    return plan_cache(settings, config.rope.max_positions, sizes, free), sizes
 
 
-def _log(plan: ModelPlan, settings: EngineConfig, sizes: memory.Footprint) -> None:
+def _log(plan: ModelPlan, settings: EngineConfig) -> None:
     cache, most = plan.cache, plan.config.rope.max_positions
     if cache.max_len < (settings.max_model_len or most):
         logger.warning(
@@ -165,12 +202,12 @@ def _log(plan: ModelPlan, settings: EngineConfig, sizes: memory.Footprint) -> No
     logger.info(
         "%s in %s. Context: %d tokens. KV cache: %d tokens in %s, up to %d MiB as it is used.",
         plan.config.source.model_type,
-        settings.quantization or str(plan.dtype).removeprefix("torch."),
+        plan.quantization or plan.source.quantization or str(plan.dtype).removeprefix("torch."),
         cache.max_len,
         min(cache.blocks, cache.pages.size if cache.pages else cache.blocks) * BLOCK_SIZE,
         str(plan.kv_dtype).removeprefix("torch."),
         cache.kv_bytes // MIB,
     )
     if cache.slots:
-        states = cache.slots * sizes.state // MIB
+        states = cache.slots * plan.sizes.state // MIB
         logger.info("Recurrent states: %d, up to %d MiB as they are used.", cache.slots, states)

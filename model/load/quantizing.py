@@ -5,24 +5,24 @@ layer's own `forward` runs once on a row of typical sizes, and each op is replac
 sizes of its results. Any estimate gives a right model; a poor one only loses more to rounding.
 """
 
-from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from corelm.configs.quantization import QUANTIZATIONS
 from corelm.model.run.batch import Chunk, flatten
 from corelm.ops.activation import SiluAndMul
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops
 from corelm.ops.experts import Experts
-from corelm.ops.formats.codebook_rounding import round_to_nearest
 from corelm.ops.formats.kv_int8 import Int8KVCache
-from corelm.ops.formats.plain import PlainWeight, Weight
-from corelm.ops.formats.quantized import round_to_integers
+from corelm.ops.formats.plain import PlainWeight
 from corelm.ops.formats.rounding import LEAST_SIZE, balance, output_sizes
-from corelm.ops.formats.scanned_head import FINE_RULE, ScannedHead, round_head
+from corelm.ops.formats.scanned_head import round_head
+from corelm.ops.formats.weight import Weight
 from corelm.ops.gates import RMSNormGated, SigmoidAndMul
 from corelm.ops.layer import Layer
 from corelm.ops.linear import FusedLinear, Linear
@@ -31,39 +31,47 @@ from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
 from corelm.ops.rotary import RotaryEmbedding
 from corelm.ops.vocabulary import VocabHead
 
-FORMATS: dict[int, Callable[..., Weight]] = {
-    8: round_to_integers,
-    5: round_to_nearest,
-    4: round_to_integers,
-}
+
+class Quantizer:
+    """Without a `quantization`, it changes no weight."""
+
+    def __init__(self, quantization: str | None, hidden_size: int) -> None:
+        self.hidden_size = hidden_size
+        self.input_sizes: dict[Layer, Any] = {}  # None for an op that was not called
+        self.format = QUANTIZATIONS[quantization] if quantization else None
+
+    def observe(self, layer: Layer) -> None:
+        """Estimates the inputs of a decoder layer's ops, and balances its int8 KV caches."""
+        estimator, unknown = SizeEstimator(self.hidden_size), torch.ones(1, self.hidden_size)
+        with intercept_ops(estimator.result_sizes):
+            layer(unknown, unknown, flatten([Chunk([0], 0, [0], 1)])[1])
+        self.input_sizes = dict.fromkeys(layer.walk()) | estimator.input_sizes
+        for op, factors in estimator.kv_balances.items():
+            if isinstance(op.cache, Int8KVCache):
+                op.cache.balance = factors
+
+    def round(self, op: Linear | Experts, weights: list[Weight]) -> list[Weight]:
+        """The matrix of an op in the observed layer, or the two of an expert."""
+        if not (self.format and op.may_be_quantized and op in self.input_sizes):
+            return weights
+        matrices = [unquantized(weight) for weight in weights]
+        sizes = [self.input_sizes[op]]
+        if isinstance(op, Experts):
+            gate, up = output_sizes(matrices[0], sizes[0]).chunk(2)
+            sizes.append(gate * up)
+        rounding = resolve_name(f"corelm.ops.formats.{self.format.rounding}")
+        pairs = zip(matrices, sizes, strict=True)
+        return [rounding(op.kernels, matrix, self.format.bits, own) for matrix, own in pairs]
+
+    def round_head(self, head: VocabHead, table: Weight, final_norm: RMSNorm) -> Weight:
+        if not self.format:
+            return table
+        return round_head(head.kernels, unquantized(table), final_norm.weight.abs())
 
 
-def quantize_layer(layer: Layer, hidden_size: int, bits: int | None) -> dict[CustomOp, Tensor]:
-    """Quantizes its linear layers to `bits`, if given, and balances its int8 KV caches.
-
-    Returns the sizes of the ops' inputs."""
-    estimator, unknown = SizeEstimator(hidden_size), torch.ones(1, hidden_size)
-    with intercept_ops(estimator.result_sizes):
-        layer(unknown, unknown, flatten([Chunk([0], 0, [0], 1)])[1])
-    for op in layer.walk():
-        if bits and isinstance(op, Linear) and op.may_be_quantized:
-            assert isinstance(op.weight, PlainWeight)
-            sizes = estimator.input_sizes.get(op)
-            op.weight = FORMATS[bits](op.kernels, op.weight.tensor, bits, sizes)
-        elif isinstance(op, PagedAttention) and isinstance(op.cache, Int8KVCache):
-            op.cache.balance = estimator.kv_balances.get(op, op.cache.balance)
-    return estimator.input_sizes
-
-
-def quantize_head(head: VocabHead, final_norm: RMSNorm) -> None:
-    assert isinstance(head.weight, PlainWeight)
-    sizes = final_norm.weight.abs()
-    head.weight = round_head(head.kernels, head.weight.tensor, sizes)
-
-
-def choose_rescoring(head: VocabHead, bits: int | None) -> None:
-    if isinstance(head.weight, ScannedHead) and bits != 4:
-        head.weight.rule = FINE_RULE
+def unquantized(weight: Weight) -> Tensor:
+    assert isinstance(weight, PlainWeight)
+    return weight.tensor
 
 
 class SizeEstimator:

@@ -6,31 +6,30 @@ from dataclasses import replace
 from statistics import fmean
 
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.model.check.against_transformers import mean_divergence
 from corelm.model.check.at_start import sound_ops
-from corelm.model.load.experts import Shapes, expert_shapes, load_experts, read_expert
 from corelm.model.load.loader import Loader
 from corelm.model.load.memory import FIXED_SCRATCH_BYTES
 from corelm.model.load.plan import ModelPlan
-from corelm.model.load.quantizing import quantize_layer
-from corelm.model.load.stored import stem
+from corelm.model.load.quantizing import Quantizer, unquantized
 from corelm.model.quantize.error_feedback import round_with_feedback
 from corelm.model.quantize.routed import RoutedInputs
 from corelm.model.quantize.statistics import InputMoment, InputStatistics
 from corelm.model.quantize.streams import TextStream, cache_for
 from corelm.model.quantize.writer import CheckpointWriter
+from corelm.model.sources.base import Shapes, expert_shapes
+from corelm.model.sources.stored import stem
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops
 from corelm.ops.experts import Experts
 from corelm.ops.formats.codebook import CodebookWeight, Codes
-from corelm.ops.formats.plain import PlainWeight, Weight
-from corelm.ops.formats.quantized import Bytes, round_to_integers
+from corelm.ops.formats.integer import Bytes, round_to_integers
 from corelm.ops.formats.scanned_head import round_head
+from corelm.ops.formats.weight import Weight
 from corelm.ops.layer import Layer
 from corelm.ops.linear import Linear
 from corelm.ops.runtime.memory import release_freed_memory
@@ -39,7 +38,7 @@ Texts = Sequence[Sequence[int]]
 # Rounding costs the most for each weight in these projections, and in the last layers.
 FIVE_BITS_IN_INT4, EIGHT_BITS_IN_INT5 = ".down_proj", ".o_proj"
 LAST_LAYERS = 1 / 16  # this share of the layers has eight bits in int5, apart from their experts
-CALIBRATION_BITS = 8  # the calibration text runs on int8 weights, which is faster and near enough
+CALIBRATION_FORMAT = "int8"  # what the calibration text runs on: faster, and near enough
 
 
 @torch.inference_mode()
@@ -47,9 +46,9 @@ def quantize_checkpoint(
     plan: ModelPlan, bits: int, calibration: Texts, held_out: Texts, writer: CheckpointWriter
 ) -> float:
     """Gives the writer every tensor. Returns the mean KL from the original on `held_out`."""
-    for checked_bits in (None, 8, 5):
-        plan = replace(plan, ops=sound_ops(replace(plan, weight_bits=checked_bits)))
-    plan = replace(plan, weight_bits=None, cache=cache_for([*calibration, *held_out]))
+    for checked in (None, "int8", "int5"):
+        plan = replace(plan, ops=sound_ops(replace(plan, quantization=checked)))
+    plan = replace(plan, quantization=None, cache=cache_for([*calibration, *held_out]))
     divergence = Converter(plan, bits, writer).run(calibration, held_out)
     if not math.isfinite(divergence):
         raise StartError("the logits are not finite: the weights may be damaged")
@@ -76,7 +75,7 @@ class Converter:
 
     def run(self, calibration: Texts, held_out: Texts) -> float:
         model, cache = self.model, self.plan.cache
-        for layer in self.loader.other_outer_layers(model):
+        for layer in model.other_outer_layers():
             self.loader.bind(layer)
         self._copy_unquantized_tensors()
         self._load_tables()
@@ -89,48 +88,49 @@ class Converter:
         release_freed_memory()
         self._load_tables()
         head = self._round_tables()
-        self.plan.checkpoint.refuse_leftovers()
+        self.plan.source.refuse_leftovers()
         return self._divergence(head)
 
     def _convert_layer(self, layer: Layer) -> None:
         self.loader.bind(layer)
-        load_experts(self.plan, layer, {})
         linears = (op for op in layer.walk() if isinstance(op, Linear))
         originals = {op: op.weight for op in linears if op.may_be_quantized}
-        self.loader.prepare_kernels(layer)
+        self.loader.prepare(layer)
         self.exact.advance(layer)
 
         for linear, weight in originals.items():
             linear.weight = weight
-        quantize_layer(layer, self.plan.config.hidden_size, CALIBRATION_BITS)
+        quantizer = Quantizer(CALIBRATION_FORMAT, self.plan.config.hidden_size)
+        quantizer.observe(layer)
+        for linear, weight in originals.items():
+            [linear.weight] = self.loader.convert(linear, quantizer.round(linear, [weight]))
         statistics = InputStatistics()
         with intercept_ops(statistics.observe):
             self.calibration.advance(layer)
 
         for op in layer.walk():
             if isinstance(op, Linear) and op.may_be_quantized:
-                weight, shapes = originals.pop(op), self.loader.shapes_of(op, "weight")
-                assert isinstance(weight, PlainWeight)
-                op.weight = self._round(op, weight.tensor, shapes, statistics.take_moment(op))
+                weight, shapes = originals.pop(op), self.plan.shapes_of(op)
+                rounded = self._round(op, weight, shapes, statistics.take_moment(op))
+                [op.weight] = self.loader.convert(op, [rounded])
             elif isinstance(op, Experts):
                 self._round_experts(op, RoutedInputs(op, *statistics.take_routed(op)))
             elif isinstance(op, PagedAttention):
-                self.writer.add(
-                    f"{self.loader.parent_of(op)}.kv_balance", statistics.kv_balance(op)
-                )
-        self.loader.prepare_kernels(layer)
+                self.writer.add(f"{self.plan.parent_of(op)}.kv_balance", statistics.kv_balance(op))
         self.rounded.advance(layer)
 
     def _round_experts(self, op: Experts, inputs: RoutedInputs) -> None:
         op.load()
         for index in range(op.count):
-            weights, shapes = read_expert(self.plan, op, index), expert_shapes(self.plan, op, index)
+            weights = self.loader.read_expert(op, index)
+            shapes = expert_shapes(self.plan.prefix + op.path, index, op.width, op.hidden_size)
             parts = zip(weights, shapes, inputs.moments(index, weights[0]), strict=True)
-            op.add_expert(*(self._round(op, w.to(self.plan.dtype), s, m) for w, s, m in parts))
-            self.plan.checkpoint.close()
+            op.add_expert(index, *self.loader.convert(op, [self._round(op, *p) for p in parts]))
+            self.plan.source.close()
 
-    def _round(self, op: CustomOp, weight: Tensor, shapes: Shapes, inputs: InputMoment) -> Weight:
-        """`shapes` names the checkpoint's matrices that `weight` stacks."""
+    def _round(self, op: CustomOp, plain: Weight, shapes: Shapes, inputs: InputMoment) -> Weight:
+        """`shapes` names the checkpoint's matrices that `plain` stacks."""
+        weight = unquantized(plain)
         if not (inputs.moment.diagonal().isfinite().all() and weight.sum().isfinite()):
             raise StartError(f"{op.path} meets NaN or infinity: the weights may be damaged")
         bits, first = self._bits_for(op, stem(min(shapes))), 0
@@ -161,9 +161,9 @@ class Converter:
                 isinstance(layer, Linear) and layer.may_be_quantized and layer in in_layers
             )
             for key in {p.key for p in layer.parameters if not (p.is_matrix and is_quantized)}:
-                for name, shape in self.loader.shapes_of(layer, key).items():
-                    self.writer.add(name, self.plan.checkpoint.read(name, *shape))
-        self.plan.checkpoint.close()
+                for name, shape in self.plan.shapes_of(layer, key).items():
+                    self.writer.add(name, self.plan.source.tensor(name, *shape))
+        self.plan.source.close()
 
     def _load_tables(self) -> None:
         """Unconverted. In bfloat16 or float32, they are read from the file as they are used."""
@@ -178,12 +178,10 @@ class Converter:
         del self.calibration
         sizes, is_tied = torch.stack(squares).mean(dim=0).sqrt(), embedding.weight is head.weight
         for layer in (embedding,) if is_tied else (embedding, head):
-            assert isinstance(layer.weight, PlainWeight)
-            table = round_head(
-                head.kernels, layer.weight.tensor, sizes if is_tied or layer is head else None
-            )
-            [name] = self.loader.shapes_of(layer, "weight")
-            if not layer.weight.tensor.sum().isfinite():
+            weight = unquantized(layer.weight)
+            table = round_head(head.kernels, weight, sizes if is_tied or layer is head else None)
+            [name] = self.plan.shapes_of(layer)
+            if not weight.sum().isfinite():
                 raise StartError(f"{name} holds NaN or infinity: the weights may be damaged")
             self.writer.add_table(name, table)
         return table
@@ -191,8 +189,7 @@ class Converter:
     def _divergence(self, rounded_head: Weight) -> float:
         """It leaves out the embedding's rounding to 8 bits, which was not known at the start."""
         head, exact = self.model.lm_head, self.model.lm_head.weight
-        head.load(rounded_head)
-        self.loader.prepare_kernels(head)
+        head.load(rounded_head.as_head(head.kernels) if head.uses_kernel else rounded_head)
         streams = self.exact.hidden_states(self.model), self.rounded.hidden_states(self.model)
         divergences, counts = [], []
         for expected, actual in zip(*streams, strict=True):

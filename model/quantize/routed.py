@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
+from corelm.model.load.quantizing import unquantized
 from corelm.model.quantize.statistics import InputMoment, MomentSum
 from corelm.ops.activation import silu
 from corelm.ops.experts import Experts
+from corelm.ops.formats.weight import Weight
 
 LEAST_TOKENS_PER_INPUT = 2  # with fewer, error feedback would fit those tokens alone
 BORROWED_SIZE = 0.6  # a token that is not the expert's own counts as this large
@@ -18,11 +20,11 @@ class RoutedInputs:
         self.leads = logits - logits.topk(op.top_k).values[:, -1:]  # at least 0 where chosen
         self.least = min(len(x), LEAST_TOKENS_PER_INPUT * max(op.hidden_size, op.width))
 
-    def moments(self, expert: int, gate_up: Tensor) -> list[InputMoment]:
+    def moments(self, expert: int, gate_up: Weight) -> list[InputMoment]:
         """Of the inputs of its gate and up projections, and of its down projection."""
         own = int((self.leads[:, expert] >= 0).sum())
         x = self.x[self.leads[:, expert].topk(max(own, self.least)).indices]
-        gate, up = (x @ gate_up.float().T).chunk(2, dim=1)
+        gate, up = (x @ unquantized(gate_up).float().T).chunk(2, dim=1)
         inputs = x, silu(gate) * up
         for rows in inputs:
             rows[own:] *= BORROWED_SIZE

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from corelm.configs.errors import StartError, first_line
 from corelm.configs.machine import MIB
-from corelm.model.load.checksums import checksum, checksum_of_all
-from corelm.model.load.hub import SMALL_FILES, VOCABULARY_FILES, read_json
-from corelm.model.load.stored import METHOD, VERSION, stem
-from corelm.ops.formats.codebook import CodebookWeight, Codes
-from corelm.ops.formats.quantized import Bytes
+from corelm.model.sources.files import SMALL_FILES, VOCABULARY_FILES, read_json
+from corelm.model.sources.stored import METHOD, VERSION, checksum, checksum_of_all, stem
+from corelm.ops.formats.codebook import Codes
+from corelm.ops.formats.integer import Bytes
 from corelm.ops.formats.scanned_head import ScannedHead
 
 UNFINISHED = ".unfinished"  # the subfolder that holds the files until all are written
@@ -50,7 +49,6 @@ class CheckpointWriter:
                 self.add(f"{stem(name)}.{key}", tensor)
 
     def add_table(self, name: str, table: ScannedHead) -> None:
-        assert isinstance(table.scan, CodebookWeight)
         self.add_matrix(name, table.scan.codes)
         self.add(f"{stem(name)}.fine", table.fine)
         self.add(f"{stem(name)}.centre", table.centre)

@@ -42,7 +42,7 @@ class Logits(NamedTuple):
         while True:
             scores = score(values, token_id, alternatives)
             reported = scores.chosen, *scores.top
-            rough = {s.token_id for s in reported if s.rank >= head.weight.rough_from()}
+            rough = {s.token_id for s in reported if s.rank >= head.rough_from}
             if rough <= required:
                 return scores
             required |= rough

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from corelm.ops.formats.plain import SLICE, Weight
 from corelm.ops.formats.rounding import CHUNK, ROTATION, input_parts, restore_rows, rotate
+from corelm.ops.formats.weight import SLICE, KernelWeight, Layout, Weight
 from corelm.ops.runtime.memory import reserve_weight
 
 PANEL = 32
+LAYOUT = Layout("codebook_linear", "codebook_experts")
 MOST_LANE_SUM = 1006  # csrc/codebook/codebook.h derives it
 
 
@@ -41,7 +42,7 @@ class Codes(NamedTuple):
 
 
 class CodebookWeight(Weight):
-    """The native form, which reads the codes as they are stored."""
+    """Its native form reads the codes as they are stored."""
 
     def __init__(self, codes: Codes) -> None:
         self.codes = codes
@@ -60,41 +61,20 @@ class CodebookWeight(Weight):
             out[:, first : first + count] = sum(sum(terms[part]) for part in parts)
         return out
 
-    def select(self, ids: Tensor) -> Codes:
-        return self.codes.select(ids)
-
     def rows(self, ids: Tensor) -> Tensor:
-        codes = self.select(ids)
+        codes = self.codes.select(ids)
         return codes.restore(codes.rotated_levels())
 
-    def for_kernels(self, kernels: Any) -> "PanelledCodebook":
-        return PanelledCodebook(kernels, self.codes)
-
-
-class PanelledCodebook(Weight):
-    """The same codes in the kernel's layout (csrc/codebook/codebook.h)."""
-
-    def __init__(self, kernels: Any, codes: Codes) -> None:
-        self.kernels, self.levels, self.balance = kernels, codes.levels, codes.balance
-        self.outputs, self.inputs = len(codes.nibbles), len(codes.balance)
-        self._plane_widths = codes.nibbles.shape[1], codes.fifth_bits.shape[1]
-        panels, streams = math.ceil(self.outputs / PANEL), int(math.log2(len(codes.levels)))
-        size = streams * kernels.stream_stride(panels * PANEL * codes.nibbles.shape[1] // 4)
-        self.panels = reserve_weight(size, size).view(streams, -1)
-        kernels.codes_to_panels(self.panels, codes.nibbles, codes.fifth_bits)
-        scales = pad(codes.scales, (0, 0, 0, -self.outputs % PANEL))
-        self.scales = scales.view(panels, PANEL, -1).transpose(1, 2).contiguous()
-
-    def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
-        tensors = self.panels, self.scales, self.levels, self.balance
-        self.kernels.codebook_linear(out, x, *tensors, bias)
-
-    def select(self, ids: Tensor) -> Codes:
-        widths = self._plane_widths
-        nibbles, fifth_bits = (torch.empty(len(ids), n, dtype=torch.uint8) for n in widths)
-        self.kernels.codes_from_panels(nibbles, fifth_bits, self.panels, ids.int(), self.outputs)
-        scales = self.scales[ids // PANEL, :, ids % PANEL]
-        return Codes(nibbles, fifth_bits, scales, self.levels, self.balance)
+    def for_kernels(self, kernels: Any) -> KernelWeight:
+        """csrc/codebook/codebook.h has the layout."""
+        nibbles, fifth_bits, scales, levels, balance = self.codes
+        count, streams = math.ceil(self.outputs / PANEL), int(math.log2(len(levels)))
+        size = streams * kernels.stream_stride(count * PANEL * nibbles.shape[1] // 4)
+        panels = reserve_weight(size, size).view(streams, -1)
+        kernels.codes_to_panels(panels, nibbles, fifth_bits)
+        scales = pad(scales, (0, 0, 0, -self.outputs % PANEL)).view(count, PANEL, -1)
+        operands = panels, scales.transpose(1, 2).contiguous(), levels, balance
+        return KernelWeight(kernels, LAYOUT, self.outputs, self.inputs, operands, streams)
 
 
 def quantize_input(x: Tensor, balance: Tensor) -> list[tuple[Tensor, Tensor]]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from corelm.ops.formats.codebook import CodebookWeight, Codes, pack_plane
-from corelm.ops.formats.plain import slices
 from corelm.ops.formats.rounding import CHUNK, ROTATION, check_rounding, weight_balance
+from corelm.ops.formats.weight import slices
 
 # A fault gives an error near 1. Rounding costs 0.1, or a few times that in a row far from normal.
 MOST_ERROR = 0.6

@@ -1,60 +1,24 @@
-"""What every format of a weight matrix offers, and the format in which a weight is loaded."""
+"""A weight in bfloat16 or float32, unchanged. csrc/matmul/packed.h has its kernels' layout."""
 
-import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-SLICE = 1 << 20  # weights widened at a time: few enough to stay in cache
+from corelm.ops.formats.weight import KernelWeight, Layout, Weight, slices
+from corelm.ops.runtime.memory import reserve_weight
 
-
-class Weight:
-    """A matrix [outputs, inputs] in some format."""
-
-    outputs: int
-    inputs: int
-    # Whether it has `top_logits`, which finds the largest results without computing them all.
-    searches = False
-    rescores = False  # whether its product is rough until `rescore` has run
-
-    def native_product(self, x: Tensor) -> Tensor:
-        """x @ weight.T in torch. This is the specification of `multiply`."""
-        raise NotImplementedError
-
-    def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
-        """Fills `out` with x @ weight.T + bias, in C++. An empty bias means none."""
-        raise NotImplementedError
-
-    def rows(self, ids: Tensor) -> Tensor:
-        """Those rows in float32, so that an embedding can share the head's weight."""
-        raise NotImplementedError
-
-    def top_logits(self, x: Tensor, top_k: int, allowed: Tensor) -> tuple[Tensor, Tensor]:
-        """As VocabHead returns them. An empty `allowed` allows every token."""
-        raise NotImplementedError
-
-    def rescore(self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor) -> None:
-        """Completes, in place, the best logits, the best `wanted` ones, and all `required` ones.
-
-        Those are bitmasks, or empty.
-        """
-
-    def rough_from(self) -> float:
-        """The rank from which a logit may not have been rescored."""
-        return math.inf
-
-    def for_kernels(self, kernels: Any) -> "Weight":
-        """The same weight in a layout that has `multiply`."""
-        return self
+PACKED = Layout("linear", "packed_experts", "unpack_rows")
 
 
 class PlainWeight(Weight):
-    """An ordinary tensor, for the native form. x is rounded to `input_dtype`, as in the kernel."""
+    """x is rounded to `input_dtype`, as in the kernel."""
 
     def __init__(self, tensor: Tensor, input_dtype: torch.dtype = torch.float32) -> None:
         self.tensor, self.input_dtype = tensor, input_dtype
         self.outputs, self.inputs = tensor.shape
+        self.rounds_inputs = input_dtype != torch.float32
 
     def native_product(self, x: Tensor) -> Tensor:
         x = x.to(self.input_dtype).float()
@@ -63,6 +27,35 @@ class PlainWeight(Weight):
     def rows(self, ids: Tensor) -> Tensor:
         return self.tensor[ids].float()
 
+    def for_kernels(self, kernels: Any) -> KernelWeight:
+        tensor, streams = self.tensor, 3 if self.tensor.dtype == torch.bfloat16 else 4
+        # The capacity depends on the shape alone. Its unused end takes no memory.
+        data = reserve_weight(kernels.packed_capacity(tensor), tensor.nbytes * 3 // 4)
+        kernels.pack_weight(data, tensor.contiguous())
+        sizes = self.outputs, self.inputs
+        return KernelWeight(kernels, PACKED, *sizes, (data,), streams, self.rounds_inputs)
 
-def slices(weight: Tensor) -> tuple[Tensor, ...]:
-    return weight.split(max(1, SLICE // weight.shape[1]))
+    def as_head(self, kernels: Any) -> Weight:
+        packed = self.for_kernels(kernels)
+        size = kernels.sketch_capacity(*packed.operands)
+        kernels.sketch_weight(sketch := reserve_weight(size, size), *packed.operands)
+        return SketchedHead(**vars(packed), sketch=sketch)
+
+    def as_embedding(self, kernels: Any) -> Weight:
+        table = self.tensor.clone()  # else it would keep the file mapped
+        return KernelWeight(kernels, Layout(rows="copy_rows"), self.outputs, self.inputs, (table,))
+
+
+@dataclass(eq=False)
+class SketchedHead(KernelWeight):
+    """A scan of an int8 copy finds the few rows worth computing exactly, so the best logits have
+    the bits of the full product (csrc/head/head.cpp)."""
+
+    sketch: Tensor = field(kw_only=True)
+    searches = True
+
+    def top_logits(self, x: Tensor, top_k: int, allowed: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.kernels.empty(len(x), top_k)
+        ids = self.kernels.empty(logits.shape, dtype=torch.int32)
+        self.kernels.top_logits(logits, ids, x, *self.operands, self.sketch, allowed)
+        return logits, ids

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from corelm.configs.errors import StartError
-from corelm.ops.formats.plain import Weight, slices
+from corelm.ops.formats.weight import Weight, slices
 
 ROTATION = 64
 CHUNK = 256  # inputs that share a scale

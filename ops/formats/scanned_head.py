@@ -6,24 +6,25 @@ row's own input, so batching cannot change a result.
 """
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from corelm.configs.ops import Rescoring
 from corelm.ops.formats.codebook import (
     PANEL,
     CodebookWeight,
     Codes,
-    PanelledCodebook,
     pack_plane,
     unpack_plane,
 )
 from corelm.ops.formats.codebook_rounding import divide_by_scales, rotate_rows
-from corelm.ops.formats.plain import SLICE, Weight
-from corelm.ops.formats.quantized import MOST_ERROR
+from corelm.ops.formats.integer import MOST_ERROR
 from corelm.ops.formats.rounding import CHUNK, ROTATION, check_rounding, weight_balance
+from corelm.ops.formats.weight import SLICE, KernelWeight, Weight
 from corelm.ops.runtime.memory import untouched
 
 UPPER_LEVELS = torch.arange(-30, 31, 4, dtype=torch.int8)
@@ -31,93 +32,75 @@ UPPER_LEVELS = torch.arange(-30, 31, 4, dtype=torch.int8)
 FINE_LEVELS = torch.arange(-15, 16, 2, dtype=torch.int8)
 
 
-class Rescoring(NamedTuple):
-    """The best tokens are those within `margin` of the largest logit. Counted in panels of 32
-    tokens that hold any, they are no fewer than `least_panels`, and no more than `most_panels`."""
-
-    least_panels: int
-    most_panels: int
-    margin: float
-
-
-USUAL_RULE = Rescoring(128, 1280, 13.0)
-FINE_RULE = Rescoring(128, 2560, 14.0)  # above 4 bits, where the usual one would show in the KL
-DRAFT_RULE = Rescoring(64, 128, 8.0)  # a guess needs only the likely tokens
-
-
 class ScannedHead(Weight):
-    """The native form. Rows are `centre` plus `scan` plus `fine`. Rows of a vocabulary have much in
-    common, and setting that centre apart leaves less to round."""
+    """Rows are `centre` plus `scan` plus `fine`. Rows of a vocabulary have much in common, and
+    setting that centre apart leaves less to round."""
 
     rescores = True
 
-    def __init__(
-        self,
-        scan: CodebookWeight | PanelledCodebook,
-        fine: Tensor,
-        centre: Tensor,
-        rule: Rescoring = USUAL_RULE,
-    ) -> None:
-        self.scan, self.fine, self.centre, self.rule = scan, fine, centre, rule
+    def __init__(self, scan: CodebookWeight, fine: Tensor, centre: Tensor) -> None:
+        self.scan, self.fine, self.centre = scan, fine, centre
         self.outputs, self.inputs = scan.outputs, scan.inputs
 
     def native_product(self, x: Tensor) -> Tensor:
         return self.scan.native_product(x)
 
-    def rescore(self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor) -> None:
-        is_chosen = self._is_among_best(logits)
+    def rescore(
+        self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor, rule: Rescoring
+    ) -> None:
+        is_chosen = self._is_among_best(logits, rule)
         if len(wanted):
             is_wanted = self._unpack(wanted)
-            is_chosen |= is_wanted & self._is_among_best(logits.masked_fill(~is_wanted, -math.inf))
+            of_wanted = logits.masked_fill(~is_wanted, -math.inf)
+            is_chosen |= is_wanted & self._is_among_best(of_wanted, rule)
         if len(required):
             is_chosen |= self._unpack(required)
         ids = is_chosen.any(dim=0).nonzero()[:, 0]
-        fine = self.scan.select(ids)._replace(nibbles=self.fine[ids], levels=FINE_LEVELS)
+        fine = self.scan.codes.select(ids)._replace(nibbles=self.fine[ids], levels=FINE_LEVELS)
         logits += (x.double() * self.centre).sum(dim=1, keepdim=True).float()
         logits[:, ids] += CodebookWeight(fine).native_product(x) / 8 * is_chosen[:, ids]
 
-    def rough_from(self) -> float:
-        """At least `least_panels` are rescored, of which a few then fall behind others."""
-        least = self.rule.least_panels
-        return least // 4 if self.outputs > (least - 1) * PANEL else math.inf
-
     def rows(self, ids: Tensor) -> Tensor:
-        codes = self.scan.select(ids)
+        codes = self.scan.codes.select(ids)
         fine = (unpack_plane(self.fine[ids], 4) - 7.5) / 4
         return codes.restore(codes.rotated_levels() + fine) + self.centre
 
-    def for_kernels(self, kernels: Any) -> Weight:
-        assert isinstance(self.scan, CodebookWeight)
-        return PanelledHead(self.scan.for_kernels(kernels), self.fine, self.centre, self.rule)
+    def as_head(self, kernels: Any) -> Weight:
+        scan = self.scan.for_kernels(kernels)
+        return RescoredHead(**vars(scan), fine=self.fine, centre=self.centre)
 
     def _unpack(self, bitmask: Tensor) -> Tensor:
         ids = torch.arange(self.outputs)
         return bitmask[:, ids // 32] >> ids % 32 & 1 == 1
 
-    def _is_among_best(self, logits: Tensor) -> Tensor:
+    def _is_among_best(self, logits: Tensor, rule: Rescoring) -> Tensor:
         padded = pad(logits, (0, -self.outputs % PANEL), value=-math.inf)
         maxima = padded.unflatten(1, (-1, PANEL)).amax(dim=2)
-        least, most, margin = self.rule
+        least, most, margin = rule
         best = pad(maxima, (0, most), value=-math.inf).topk(most).values
         bar = torch.maximum(best[:, 0] - margin, best[:, -1])
         return logits >= torch.minimum(bar, best[:, least - 1])[:, None]
 
 
-class PanelledHead(ScannedHead):
-    scan: PanelledCodebook
+@dataclass(eq=False)
+class RescoredHead(KernelWeight):
+    """Its operands are the scan's."""
 
-    def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
-        self.scan.multiply(out, x, bias)
+    fine: Tensor = field(kw_only=True)
+    centre: Tensor = field(kw_only=True)
+    rescores = True
 
     def rows(self, ids: Tensor) -> Tensor:
-        scan, rows = self.scan, self.scan.kernels.empty(len(ids), self.inputs)
-        tensors = scan.panels, self.fine, scan.scales, scan.levels, scan.balance, self.centre
-        scan.kernels.restore_rows(rows, *tensors, ids)
+        (panels, *others), rows = self.operands, self.kernels.empty(len(ids), self.inputs)
+        self.kernels.restore_rows(rows, panels, self.fine, *others, self.centre, ids)
         return rows
 
-    def rescore(self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor) -> None:
-        tensors = self.fine, self.scan.scales, self.scan.balance, self.centre
-        self.scan.kernels.rescore_logits(logits, x, *tensors, wanted, required, *self.rule)
+    def rescore(
+        self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor, rule: Rescoring
+    ) -> None:
+        _, scales, _, balance = self.operands
+        tensors = self.fine, scales, balance, self.centre
+        self.kernels.rescore_logits(logits, x, *tensors, wanted, required, *rule)
 
 
 def round_head(kernels: Any, table: Tensor, input_sizes: Tensor | None) -> ScannedHead:

@@ -2,13 +2,12 @@
 
 import ctypes
 import math
-import mmap
-from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from corelm.configs.machine import MIB
+from corelm.ops.runtime.pages import reserve_pages
 
 MOST_HEAP_BYTES = 12 * MIB
 LEAST_HUGE_BYTES_PER_NODE = 32 * MIB
@@ -16,14 +15,7 @@ numa_nodes = 1  # that pinned threads run on; threads.py sets it
 
 
 def reserve(size: int, huge_bytes: int = 0) -> Tensor:
-    """`size` bytes that take up memory only once written. The first `huge_bytes` get huge pages."""
-    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    # The KV cache is first written at many distant places. With huge pages on by default, each
-    # would take 2 MiB at once. A kernel without huge pages refuses this advice, which is harmless.
-    for length, advice in ((size, mmap.MADV_NOHUGEPAGE), (huge_bytes, mmap.MADV_HUGEPAGE)):
-        with suppress(OSError):
-            region.madvise(advice, 0, length)
-    return torch.frombuffer(region, dtype=torch.uint8)
+    return torch.frombuffer(reserve_pages(size, huge_bytes), dtype=torch.uint8)
 
 
 def reserve_weight(size: int, used_bytes: int) -> Tensor:

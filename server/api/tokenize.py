@@ -52,11 +52,8 @@ def detokenize(body: DetokenizeBody, service: ServiceArg) -> Response:
 
 @router.get("/tokenizer_info")
 async def tokenizer_info(service: ServiceArg) -> Response:
-    pretrained = service.tokenizer.pretrained
-    info = {
-        f"{kind}_token": getattr(pretrained, f"{kind}_token")
-        for kind in ("bos", "eos", "pad", "unk")
-    }
-    info["tokenizer_class"] = type(pretrained).__name__
+    spec, names = service.tokenizer.spec, ("bos_token", "eos_token", "pad_token", "unk_token")
+    info = {name: spec.named_tokens.get(name) for name in names}
+    info["tokenizer_class"] = spec.class_name
     info["chat_template"] = service.chat_template.dialect.template or None
     return json_response(info)

@@ -1,6 +1,5 @@
 """From a conversation to a prompt, through the model's own chat template."""
 
-import inspect
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN
 from corelm.server.chat.reshape import Repair, Turns, fewest_repairs, repaired
 from corelm.server.schema import Json
 from corelm.server.text.control_tokens import ControlTokens
+from corelm.server.text.jinja import RESERVED, apply_template
 from corelm.server.text.tokenizer import TOKEN_BREAK, Tokenizer
 
 OPENED_THOUGHT = re.compile(rf"{THINK_OPEN}\s*({THINK_CLOSE}\s*)?\Z")
@@ -70,8 +70,7 @@ class ChatTemplate:
             **self._efforts.variables(chat.reasoning_effort),
             **self._control.escape(chat.chat_template_kwargs, self._marks),
         }
-        own = inspect.signature(self.tokenizer.pretrained.apply_chat_template).parameters
-        if clash := sorted({*own, "self", "messages", "conversations"} & variables.keys()):
+        if clash := sorted(RESERVED & variables.keys()):
             raise RequestError(
                 f"chat_template_kwargs cannot set {clash[0]}", "chat_template_kwargs"
             )
@@ -104,11 +103,8 @@ class ChatTemplate:
         return _or_nothing(self._apply, messages, tools, **variables)
 
     def _apply(self, messages: Turns, tools: list[Json] | None, /, **options: Any) -> str:
-        template, pretrained = self._settings.chat_template, self.tokenizer.pretrained
-        prompt: str = pretrained.apply_chat_template(
-            messages, tools=tools, chat_template=template, tokenize=False, **options
-        )
-        return prompt
+        template = self._settings.chat_template
+        return apply_template(self.tokenizer.spec, template, messages, tools, **options)
 
 
 def _or_nothing(render: Any, /, *args: Any, **options: Any) -> str:

@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
             "\nThis model is sensitive to bfloat16: in it, transformers has a KL of "
             f"{diagnosis.bfloat16_divergence:.2g} too. --dtype float32 is more exact."
         )
-    if plan.is_prequantized:
+    if plan.source.quantization:
         print("\ntransformers was given the rounded weights, so this KL leaves their rounding out.")
     elif settings.quantization or settings.kv_cache_dtype == "int8":
         print(
@@ -68,17 +68,16 @@ def _check_text(
     from corelm.server.chat.template import ChatTemplate
     from corelm.server.cli.check_text import SAMPLES, TextCheck
     from corelm.server.engine.validation import RequestValidator
-    from corelm.server.text.tokenizer import tokenizer_folder
 
     validator, texts = RequestValidator(plan, settings, 1), (prompt, *SAMPLES)
     template = ChatTemplate(validator.tokenizer, chat)
     try:
-        check = TextCheck(template, tokenizer_folder(plan.folder, settings), chat.chat_template)
+        check = TextCheck(template, validator.tokenizer.folder, chat.chat_template)
         ends = validator.eos_token_ids.union(template.end_token_ids)
         stages = {
             "template": check.template(texts, dict(chat.default_chat_template_kwargs)),
             "tokenizer": check.tokenizer(texts),
-            "stop tokens": check.stop_tokens(ends, plan.folder),
+            "stop tokens": check.stop_tokens(ends, plan.source.folder),
         }
         faults = {stage: next(differences, "") for stage, differences in stages.items()}
     except (OSError, ValueError) as error:

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
-from corelm.model.load.hub import read_json
+from corelm.model.sources.files import read_json
 from corelm.server.chat.conversation import Conversation
 from corelm.server.chat.template import ChatTemplate
 from corelm.server.text.detokenizer import Detokenizer

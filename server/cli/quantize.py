@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
-from corelm.configs.engine import WEIGHT_BITS, EngineConfig
+from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.flag_values import size
 from corelm.configs.machine import MIB, Machine
+from corelm.configs.quantization import QUANTIZATIONS
 from corelm.server.cli.flags import Parser, engine_config, parse_flags
 
 ENGINE_FLAGS = ("revision", "download_dir", "dtype", "isa", "threads", "seed")
@@ -25,7 +26,7 @@ def main(argv: Sequence[str]) -> None:
         raise StartError(f"--tokens must be from {LEAST_TOKENS} to {MOST_TOKENS}")
     if flags.save_text and (flags.save_text.exists() or not flags.save_text.parent.is_dir()):
         raise StartError("--save-text must name a new file, in a folder that exists")
-    settings = replace(engine_config(flags), enforce_eager=True)
+    settings = replace(engine_config(flags), enforce_eager=True, cache_dir="none")
     folder = flags.output
 
     import torch
@@ -40,10 +41,10 @@ def main(argv: Sequence[str]) -> None:
     logging.getLogger("corelm").setLevel(logging.WARNING)  # the rest is about serving
     torch.set_num_threads(settings.threads or Machine().threads())
     plan = plan_model(replace(settings, max_model_len=1))  # the texts will size the cache
-    if plan.is_prequantized:
+    if plan.source.quantization:
         raise StartError(f"{settings.model} is quantized already: start from the original")
     require_memory(plan, flags.tokens)
-    tokenizer = load_tokenizer(plan.folder, settings)
+    tokenizer = load_tokenizer(plan, settings)
     with new_checkpoint(folder) as writer:
         if flags.text is None:
             texts = calibration_text.sample_texts(settings, plan, tokenizer, flags.tokens)
@@ -54,9 +55,9 @@ def main(argv: Sequence[str]) -> None:
         calibration, held_out = calibration_text.split_texts(texts)
         if flags.save_text:
             flags.save_text.write_text("\n".join(map(tokenizer.decode, calibration)), "utf-8")
-        bits = WEIGHT_BITS[flags.quantization] or 0
+        bits = QUANTIZATIONS[flags.quantization].bits
         divergence = quantize_checkpoint(plan, bits, calibration, held_out, writer)
-        writer.finish(plan.folder, bits)
+        writer.finish(plan.source.folder, bits)
     print(f"Wrote {folder}: {writer.total_bytes / MIB:.1f} MiB of weights in {flags.quantization}.")
     print(
         f"Mean KL from the unquantized model: {divergence:.3g}, "

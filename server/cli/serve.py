@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from corelm.configs.api import ApiConfig
 from corelm.configs.chat import ChatConfig
+from corelm.model.prepared.cache import PreparedCache
 from corelm.server.api.http.transport.listener import bind_tcp
 from corelm.server.api.http.transport.tls import check_tls
 from corelm.server.api.http.transport.unix_socket import bind_unix
@@ -25,14 +26,16 @@ def main(argv: Sequence[str]) -> None:
     listener = bind_unix(settings.uds) if settings.uds else bind_tcp(settings.host, settings.port)
 
     gc.disable()  # the start makes many objects and little garbage
+    prepared = PreparedCache(engine_settings).read_ahead()  # while torch is imported
     from corelm.server.api.http.service import Service
     from corelm.server.api.server import run_server
     from corelm.server.engine.worker import EngineWorker
 
-    worker = EngineWorker(engine_settings)
+    worker = EngineWorker(engine_settings, prepared)
     gc.freeze()  # a full collection over torch's objects would pause every stream
     gc.enable()
     run_server(Service(worker, settings), listener)
+    prepared.finish()
     os._exit(worker.has_failed)  # does not wait for threads that are still in a step or a grammar
 
 

@@ -16,6 +16,7 @@ from corelm.configs.sampling import SamplingParams
 from corelm.model.load import memory
 from corelm.model.load.plan import ModelPlan
 from corelm.server.engine.engine import Engine
+from corelm.server.text.jinja import apply_template
 from corelm.server.text.tokenizer import Tokenizer
 
 TEXT_TOKENS = 256
@@ -118,8 +119,6 @@ def _prompt(tokenizer: Tokenizer, rng: random.Random, index: int) -> list[int]:
     if index % 2 == 0 and tokenizer.chat_template:
         message = {"role": "user", "content": REQUESTS[index // 2 % len(REQUESTS)].format(word)}
         with suppress(Exception):  # a template is a program, and may refuse this conversation
-            text = tokenizer.pretrained.apply_chat_template(
-                [message], tokenize=False, add_generation_prompt=True
-            )
+            text = apply_template(tokenizer.spec, None, [message], add_generation_prompt=True)
             return tokenizer.encode(text, add_special_tokens=False)
     return tokenizer.encode(OPENINGS[index // 2 % len(OPENINGS)].format(word))

@@ -11,9 +11,9 @@ from corelm.configs.machine import Machine
 from corelm.configs.threads import plan_threads
 from corelm.model.load.memory import NOTHING
 from corelm.model.load.plan import depth_scale, plan_model
+from corelm.model.prepared.cache import PreparedCache
 from corelm.model.run.runner import Runner
 from corelm.model.start import start_model
-from corelm.ops.runtime.kernels import load_kernels
 from corelm.ops.runtime.threads import Team
 from corelm.server.engine.constraints import pause_for_grammars
 from corelm.server.engine.lane import Lane
@@ -33,12 +33,19 @@ from corelm.server.engine.validation import RequestValidator
 class Engine:
     """One thread at a time may use it. Its `validator` and `metrics` are for any thread."""
 
-    def __init__(self, settings: EngineConfig, may_pin: bool = False) -> None:
+    def __init__(
+        self, settings: EngineConfig, may_pin: bool = False, prepared: PreparedCache | None = None
+    ) -> None:
+        self.prepared = prepared or PreparedCache(settings).read_ahead()
         settings = with_pooling_overrides(settings)
         threads = plan_threads(settings.threads, Machine(), may_pin)
-        self.speculator = Speculator(settings) if settings.speculative_config else None
-        plan = plan_model(settings, self.speculator.memory if self.speculator else NOTHING)
-        self.team = Team(load_kernels(plan.ops.isa, False), threads)  # before any weight is packed
+        self.speculator = (
+            Speculator(settings, self.prepared) if settings.speculative_config else None
+        )
+        plan = plan_model(
+            settings, self.prepared, self.speculator.memory if self.speculator else NOTHING
+        )
+        self.team = Team(plan.kernels, threads)  # before any weight is packed
         self.spare_bytes = plan.cache.spare_bytes
         self.validator = RequestValidator(plan, settings, threads.size)
         self.pooler = Pooler.of(plan, settings, self.validator)
@@ -64,6 +71,8 @@ class Engine:
         self._grammar_threads = ThreadPoolExecutor(threads.size, "grammar")
         self._seeds = random.Random(settings.seed)
         self._unfinished: dict[EngineRequest, dict[int, SequenceState]] = {}
+        self._has_answered = False
+        self.prepared.save(must_wait=lambda: not (self.is_idle or self._has_answered))
 
     @property
     def is_idle(self) -> bool:
@@ -129,3 +138,4 @@ class Engine:
         self.scheduler.remove(self._unfinished[request].pop(choice))
         if not self._unfinished[request]:
             del self._unfinished[request]
+            self._has_answered = True

@@ -7,7 +7,7 @@ from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError, StartError
 from corelm.configs.model import eos_token_ids
 from corelm.configs.sampling import REAL_RANGES, SamplingParams
-from corelm.model.load.hub import read_json
+from corelm.model.sources.files import read_json
 
 FILE = "generation_config.json"
 # Its keys, and the fields of SamplingParams that they set.

@@ -22,15 +22,15 @@ class RequestValidator:
     """Safe to use from any thread, so that slow work stays off the engine's thread."""
 
     def __init__(self, plan: ModelPlan, settings: EngineConfig, threads: int) -> None:
-        folder, config, max_len = plan.folder, plan.config, plan.cache.max_len
+        folder, config, max_len = plan.source.folder, plan.config, plan.cache.max_len
         self.has_head, self.short_length = plan.has_head, config.rope.short_length
         self.max_len, self.vocab_size = max_len, config.vocab_size
         self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
-        self.tokenizer = load_tokenizer(folder, settings)
+        self.tokenizer = load_tokenizer(plan, settings)
         generation = read_generation_config(folder, settings, max_len)
         self.sampling_defaults, self.max_new_tokens = generation.defaults, generation.max_new_tokens
         ends = config.eos_token_ids + generation.eos_token_ids
-        ends += eos_token_ids(self.tokenizer.pretrained.eos_token_id, "tokenizer_config.json")
+        ends += eos_token_ids(self.tokenizer.spec.eos_token_id, "tokenizer_config.json")
         self.eos_token_ids = frozenset(end for end in ends if 0 <= end < self.vocab_size)
         self._grammars = GrammarCompiler(
             self.tokenizer.backend, self.vocab_size, self.eos_token_ids, Semaphore(threads)

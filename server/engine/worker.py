@@ -12,6 +12,7 @@ from functools import partial
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
+from corelm.model.prepared.cache import PreparedCache
 from corelm.server.engine.engine import Engine
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.thread_count import ThreadCountTuner
@@ -33,8 +34,8 @@ class Outbox:
 class EngineWorker:
     """Loading and all torch work happen on one thread, so that OpenMP starts only one pool."""
 
-    def __init__(self, settings: EngineConfig) -> None:
-        self.settings = settings
+    def __init__(self, settings: EngineConfig, prepared: PreparedCache | None = None) -> None:
+        self.settings, self._prepared = settings, prepared
         self.has_failed = False
         self._ended_because = ""
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -84,7 +85,8 @@ class EngineWorker:
 
     def _run(self, loaded: Future[Engine]) -> None:
         try:
-            engine = Engine(self.settings, may_pin=not self.settings.threads)  # as the tuner unpins
+            may_pin = not self.settings.threads  # since only the tuner can unpin them
+            engine = Engine(self.settings, may_pin, self._prepared)
         except BaseException as error:
             loaded.set_exception(error)
             return

@@ -6,9 +6,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import count
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -52,12 +53,13 @@ class LLM:
         self._engine = engine = Engine(engine_settings(os.fspath(model), settings))
         engine.team.release_caller()
         self._tokenizer = tokenizer = engine.validator.tokenizer
+        self._load_pretrained = cache(partial(_load_pretrained, tokenizer.folder))
         self._templates = lru_cache(lambda t: ChatTemplate(tokenizer, ChatConfig(chat_template=t)))
         self._process, self._turn, self._numbers = os.getpid(), threading.Lock(), count()
 
     def get_tokenizer(self) -> Any:
         """transformers' own."""
-        return self._tokenizer.pretrained
+        return self._load_pretrained()
 
     def get_default_sampling_params(self) -> SamplingParams:
         return SamplingParams(**self._engine.validator.sampling_defaults)
@@ -276,3 +278,9 @@ def _as_batch(prompts: Any) -> list[str | list[int]]:
             [prompt] = prompt.values()
         batch.append(prompt if isinstance(prompt, str) else [*map(operator.index, prompt)])
     return batch
+
+
+def _load_pretrained(folder: Path) -> Any:
+    from corelm.server.text.pretrained import load_pretrained  # transformers is slow to import
+
+    return load_pretrained(folder)

@@ -15,7 +15,7 @@ BRACKETED = re.compile(r"<.*>|\[.*\]")
 class ControlTokens:
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         added = tokenizer.backend.get_added_tokens_decoder().items()
-        named = set(tokenizer.pretrained.all_special_tokens)
+        named = set(tokenizer.spec.special_tokens)
         self.ids = {
             token.content: token_id
             for token_id, token in added

@@ -3,11 +3,12 @@
 import re
 from functools import cached_property
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
 from corelm.server.text.tokenizer import Tokenizer
 
-BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # in byte-level BPE
+# Byte-level BPE spells a visible byte as its Latin-1 character, and the others from U+0100 on.
+VISIBLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+BYTE_OF = {chr(byte): byte for byte in VISIBLE}
+BYTE_OF |= {chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - VISIBLE))}
 
 
 class Spelling:

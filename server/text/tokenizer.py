@@ -5,19 +5,22 @@ import string
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import tokenizers
-from tokenizers import decoders, pre_tokenizers
-from transformers import AutoConfig, AutoTokenizer
+from tokenizers import pre_tokenizers
 
 from corelm.configs.engine import EngineConfig
-from corelm.configs.errors import RequestError, StartError, first_line
-from corelm.model.load.hub import find_model, read_json
+from corelm.configs.errors import RequestError
+from corelm.model.load.plan import ModelPlan
+from corelm.model.prepared.cache import NO_CACHE, PreparedCache
+from corelm.model.sources.files import ModelFiles, file_stamps
+from corelm.server.text.tokenizer_spec import TokenizerSpec
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+# All that transformers may read to make a tokenizer.
+FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "additional_chat_templates/*")
 # Encoding takes hundreds of bytes for each token, so long texts take turns.
 LONG_TEXT, LONG_TEXT_TURN = 16 << 10, threading.Lock()
 MOST_CHARACTERS_PER_TOKEN = 12  # on average; prose has about 5
@@ -28,32 +31,17 @@ TOKEN_BREAK = "".join(secrets.choice(string.ascii_lowercase) for _ in range(16))
 class Tokenizer:
     """Safe to use from any thread."""
 
-    def __init__(self, folder: Path) -> None:
-        # Without its files, transformers would make up an empty vocabulary.
-        if not any((folder / name).exists() for name in TOKENIZER_FILES):
-            raise StartError(f"{folder} has no tokenizer.json: copy it from the base model")
-        try:
-            self.pretrained = load_pretrained(folder)
-            self.backend: tokenizers.Tokenizer = self.pretrained.backend_tokenizer
-        except Exception as error:  # transformers raises many types
-            _name_unreadable_file(folder)
-            raise StartError(
-                f"cannot load tokenizer.json and tokenizer_config.json in {folder}: "
-                f"{first_line(error)}"
-            ) from error
+    def __init__(self, folder: Path, prepared: PreparedCache = NO_CACHE) -> None:
+        stamps = file_stamps(sorted(path for name in FILES for path in folder.glob(name)))
+        spec = prepared.remember("tokenizer", lambda *_: _read_spec(folder), stamps)
+        self.backend = tokenizers.Tokenizer.from_str(spec.backend)
+        self.backend.encode_special_tokens = spec.splits_special_tokens
+        self.folder, self.spec = folder, replace(spec, backend="")
+        self.chat_template = spec.template(has_tools=True)
         self.backend.no_truncation()
         self.backend.no_padding()
         steps = self.backend.pre_tokenizer, pre_tokenizers.Split(TOKEN_BREAK, "removed")
         self.backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
-
-    @property
-    def chat_template(self) -> str:
-        """The chat template, or the one for tools if there are several. Empty if there is none."""
-        return (
-            str(self.pretrained.get_chat_template(tools=[]))
-            if self.pretrained.chat_template
-            else ""
-        )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -96,40 +84,14 @@ class Tokenizer:
         return {token_id: token.content for token_id, token in added.items() if token.special}
 
 
-def load_pretrained(folder: Path) -> Any:
-    """transformers' tokenizer for the folder, with the mended split if it warns of Mistral's."""
-    options = {"config": _class_config(folder), "trust_remote_code": False}
-    pretrained: Any = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True, **options)
-    backend = pretrained.backend_tokenizer
-    is_patched = getattr(backend, "fix_mistral_regex", False)
-    if is_patched and not isinstance(backend.decoder, decoders.ByteLevel):  # another vocabulary
-        pretrained = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=False, **options)
-    # transformers 4 saved the template of a model with several parts only for its processor.
-    if not pretrained.chat_template and (path := folder / "chat_template.json").exists():
-        pretrained.chat_template = read_json(path).get("chat_template")
-    return pretrained
+def load_tokenizer(plan: ModelPlan, settings: EngineConfig) -> Tokenizer:
+    folder = plan.source.folder
+    if settings.tokenizer not in (None, settings.model):
+        folder = ModelFiles(str(settings.tokenizer), None, settings.download_dir).download()
+    return Tokenizer(folder, plan.prepared)
 
 
-def _class_config(folder: Path) -> Any:
-    """The keys of the whole model's config that choose the tokenizer's class. The others may be
-    valid only with --hf-overrides."""
-    raw = read_json(path) if (path := folder / "config.json").exists() else {}
-    keys = {key: raw[key] for key in ("model_type", "model_name", "tokenizer_class") if key in raw}
-    return AutoConfig.for_model(**keys) if "model_type" in keys else None
+def _read_spec(folder: Path) -> TokenizerSpec:
+    from corelm.server.text.pretrained import read_spec  # transformers is slow to import
 
-
-def _name_unreadable_file(folder: Path) -> None:
-    """transformers does not say which file it failed on. It takes plain UTF-8 only."""
-    for name in ("tokenizer", "tokenizer_config", "special_tokens_map", "added_tokens", "vocab"):
-        if (path := folder / f"{name}.json").exists():
-            read_json(path, encoding="utf-8")
-
-
-def tokenizer_folder(model_folder: Path, settings: EngineConfig) -> Path:
-    if settings.tokenizer in (None, settings.model):
-        return model_folder
-    return find_model(str(settings.tokenizer), None, settings.download_dir, False)
-
-
-def load_tokenizer(model_folder: Path, settings: EngineConfig) -> Tokenizer:
-    return Tokenizer(tokenizer_folder(model_folder, settings))
+    return read_spec(folder)

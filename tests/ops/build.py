@@ -4,11 +4,10 @@ import torch
 
 from corelm.configs.model import Rope
 from corelm.model.load.memory import new_kv_cache
-from corelm.model.load.quantizing import FORMATS
 from corelm.ops.attention import PagedAttention
 from corelm.ops.experts import Experts
 from corelm.ops.formats.codebook_rounding import round_to_nearest
-from corelm.ops.formats.packed import PackedWeight, SketchedWeight
+from corelm.ops.formats.integer import round_to_integers
 from corelm.ops.formats.plain import PlainWeight
 from corelm.ops.formats.scanned_head import round_head
 from corelm.ops.gates import RMSNormGated
@@ -55,31 +54,32 @@ def quantized(op, weight, bits, input_sizes):
     """The bits "stored 4" mean the format of a calibrated int4 checkpoint."""
     if bits == "stored 4":
         return round_to_nearest(op.kernels, weight, 4, input_sizes)
-    return FORMATS[bits](op.kernels, weight, bits, input_sizes)
+    return (round_to_nearest if bits == 5 else round_to_integers)(
+        op.kernels, weight, bits, input_sizes
+    )
 
 
 def linear(ops, weight, bias=None, bits=None, input_sizes=None):
     op = Linear(ops, weight.shape[1], len(weight), bias is not None)
     if bits:
         return loaded(op, weight=for_op(op, quantized(op, weight, bits, input_sizes)), bias=bias)
-    stored = PackedWeight(op.kernels, weight) if op.uses_kernel else plain(ops, weight)
+    stored = for_op(op, plain(ops, weight))
     return loaded(op, weight=stored, bias=bias)
 
 
 def experts(ops, gate_up, down, top_k, renormalize, bits=None):
     count, hidden_size, width = down.shape
     op = loaded(Experts(ops, hidden_size, width, count, top_k, renormalize))
-    for pair in zip(gate_up, down, strict=True):
-        op.add_expert(*(quantized(op, w, bits, None) if bits else plain(ops, w) for w in pair))
+    for index, pair in enumerate(zip(gate_up, down, strict=True)):
+        pair = (quantized(op, w, bits, None) if bits else plain(ops, w) for w in pair)
+        op.add_expert(index, *(for_op(op, weight) for weight in pair))
     return op
 
 
 def vocab_head(ops, weight, bits=None):
     op = VocabHead(ops, *weight.shape)
-    if bits:
-        return loaded(op, weight=for_op(op, round_head(op.kernels, weight, None)))
-    stored = SketchedWeight(op.kernels, weight) if op.uses_kernel else plain(ops, weight)
-    return loaded(op, weight=stored)
+    stored = round_head(op.kernels, weight, None) if bits else plain(ops, weight)
+    return loaded(op, weight=stored.as_head(op.kernels) if op.uses_kernel else stored)
 
 
 def paged_attention(ops, kv_heads, head_size, blocks, dtype, balance=None, window=0):

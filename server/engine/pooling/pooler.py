@@ -25,6 +25,7 @@ from corelm.server.engine.pooling.sequence import (
 from corelm.server.engine.pooling.settings import Pooling, read_pooling
 from corelm.server.engine.validation import RequestValidator
 from corelm.server.text.control_tokens import ControlTokens
+from corelm.server.text.jinja import apply_template
 
 logger = logging.getLogger(__name__)
 
@@ -179,12 +180,9 @@ class Pooler:
         system, texts = control.escape(system), control.escape(texts)
         turns = [*[("system", system)] * bool(system), *texts.items()]
         try:
-            prompt: str = tokenizer.pretrained.apply_chat_template(
-                [{"role": role, "content": content} for role, content in turns],
-                chat_template=template,
-                tokenize=False,
-                **self.pooling.template_options,
-            )
+            messages = [{"role": role, "content": content} for role, content in turns]
+            options = self.pooling.template_options
+            prompt = apply_template(tokenizer.spec, template, messages, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template failed: {first_line(error)}") from error
         if not all(text.strip() in prompt for text in texts.values()):

@@ -9,8 +9,8 @@ from typing import Any
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError, first_line, not_implemented
-from corelm.model.load.hub import read_json
 from corelm.model.load.plan import ModelPlan
+from corelm.model.sources.files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -54,12 +54,14 @@ def with_pooling_overrides(settings: EngineConfig) -> EngineConfig:
 def read_pooling(plan: ModelPlan, given: Mapping[str, Any] | None) -> Pooling | None:
     """None for a model that only generates."""
     only_generates = given is None and plan.has_head
-    has_files = (plan.folder / "modules.json").exists()
+    has_files = (plan.source.folder / "modules.json").exists()
     if only_generates and not has_files:
         return None
     try:
         _refuse_own_attention(plan.config.source)
-        return _overruled(_read_or_explain(plan.folder) if has_files else Pooling(), given or {})
+        return _overruled(
+            _read_or_explain(plan.source.folder) if has_files else Pooling(), given or {}
+        )
     except StartError as error:
         if not only_generates:
             raise

@@ -7,13 +7,16 @@ from corelm.configs.errors import StartError
 from corelm.configs.speculation import Speculation
 from corelm.model.load.memory import Footprint, logits_bytes
 from corelm.model.load.plan import ModelPlan, plan_model
+from corelm.model.prepared.cache import PreparedCache
 from corelm.server.text.tokenizer import Tokenizer
 
 # For a draft model with recurrent layers: two for each sequence that it drafts for.
 DRAFT_SLOTS = 8
 
 
-def plan_draft(settings: EngineConfig, speculation: Speculation) -> ModelPlan:
+def plan_draft(
+    settings: EngineConfig, speculation: Speculation, prepared: PreparedCache
+) -> ModelPlan:
     """Its cache is settled later, by the served model's. It is never compiled."""
     own = settings
     if speculation.model:
@@ -26,11 +29,11 @@ def plan_draft(settings: EngineConfig, speculation: Speculation) -> ModelPlan:
             max_model_len=1,
             kv_cache_memory_bytes=None,
         )
-        plan = plan_model(own, is_draft=True)
+        plan = plan_model(own, prepared.for_draft(own), is_draft=True)
     except StartError as error:
         raise StartError(f"--speculative-config: the draft model: {error}") from error
     if not speculation.model and (
-        plan.is_prequantized or own.quantization == settings.quantization
+        plan.source.quantization or own.quantization == settings.quantization
     ):
         raise StartError(
             "--speculative-config: a copy with the model's own bits cannot be faster: "
@@ -50,7 +53,7 @@ def added_memory(plan: ModelPlan, speculation: Speculation) -> Footprint:
 
 def check_tokenizer(name: str, plan: ModelPlan, served: Tokenizer) -> None:
     """One may have more tokens than the other, as Qwen3's has over Qwen2.5's."""
-    own = Tokenizer(plan.folder)
+    own = Tokenizer(plan.source.folder, plan.prepared)
     fewer, more = sorted((each.backend.get_vocab() for each in (own, served)), key=len)
     if differing := [token for token, token_id in fewer.items() if more.get(token) != token_id]:
         raise StartError(

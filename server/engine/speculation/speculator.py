@@ -11,9 +11,9 @@ from corelm.configs.speculation import Speculation
 from corelm.model.layers import CausalLM
 from corelm.model.load.memory import NOTHING
 from corelm.model.load.plan import ModelPlan
+from corelm.model.prepared.cache import PreparedCache
 from corelm.model.run.runner import Job, Runner
 from corelm.model.start import start_model
-from corelm.ops.formats.scanned_head import DRAFT_RULE, ScannedHead
 from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation import draft_plan
@@ -30,13 +30,17 @@ logger = logging.getLogger(__name__)
 class Speculator:
     """It is made before the served model is planned, which must leave room for its `memory`."""
 
-    def __init__(self, settings: EngineConfig) -> None:
+    def __init__(self, settings: EngineConfig, prepared: PreparedCache) -> None:
         self.settings = speculation = Speculation.of(settings.speculative_config or {})
         self._lookup = PromptLookup(speculation)
         self.drafters: list[Drafter] = [self._lookup]
         self._arithmetic, self._drafting_seconds = Arithmetic(), 0.0
         self._costs_of = cache(partial(Costs, arithmetic=self._arithmetic))  # so many sequences
-        self._plan = draft_plan.plan_draft(settings, speculation) if speculation.has_model else None
+        self._plan = (
+            draft_plan.plan_draft(settings, speculation, prepared)
+            if speculation.has_model
+            else None
+        )
         self.memory = draft_plan.added_memory(self._plan, speculation) if self._plan else NOTHING
 
     def check(self, tokenizer: Tokenizer) -> None:
@@ -56,8 +60,6 @@ class Speculator:
             for ours, theirs in zip(own.walk(), model.walk(), strict=True):
                 if ours.cache_spec:
                     ours.cache = theirs.cache
-        if isinstance(own.lm_head.weight, ScannedHead):
-            own.lm_head.weight.rule = DRAFT_RULE
         runner = Runner(own)
         if runner.replayer:
             runner.replayer.record(0)  # else the first guess would seem slow

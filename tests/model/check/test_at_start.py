@@ -5,7 +5,7 @@ import pytest
 from corelm.model.families.qwen3 import Qwen3, SwiGLU
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.formats.packed import PackedWeight
+from corelm.ops.formats.weight import KernelWeight
 from corelm.ops.linear import Linear
 from corelm.ops.norms import RMSNorm
 from corelm.ops.runtime.isa import FALLBACKS, choose_level
@@ -70,8 +70,8 @@ def test_without_the_check_packed_reads_give_wrong_numbers(tiny, monkeypatch):
 
 
 def test_a_wrong_tied_embedding_is_caught(tmp_path, monkeypatch, caplog):
-    rows = PackedWeight.rows
-    monkeypatch.setattr(PackedWeight, "rows", lambda weight, ids: rows(weight, ids ^ 1))
+    rows = KernelWeight.rows
+    monkeypatch.setattr(KernelWeight, "rows", lambda weight, ids: rows(weight, ids ^ 1))
     assert_matches_transformers(write_tiny(tmp_path, tie_word_embeddings=True))
     assert "WRONG KERNEL: vocab_head" in caplog.text
 

@@ -12,7 +12,8 @@ import pytest
 from huggingface_hub import constants
 
 from corelm.configs.errors import StartError
-from corelm.model.load.hub import find_model
+from corelm.model.sources.files import ModelFiles
+from corelm.model.sources.safetensors import SafetensorsSource
 from tests.checkpoints import eager, edit_json
 from tests.servers import BIN, command_server, free_port
 
@@ -22,6 +23,10 @@ REFUSALS = {
     "gated": (403, "GatedRepo"),
     "empty": (404, "EntryNotFound"),
 }
+
+
+def find_model(*location):
+    return ModelFiles(*location).download(SafetensorsSource.weight_files)
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from corelm import RequestError, SamplingParams, StartError
-from corelm.ops.formats.scanned_head import Rescoring
+from corelm.configs.ops import Rescoring
 from corelm.ops.runtime.kernels import load_kernels
 from tests.checkpoints import (
     eager,
@@ -78,9 +78,9 @@ def test_a_scanned_head_scores_and_picks_unlikely_tokens_in_full(tmp_path):
     """Prompt tokens and tokens with a positive bias are far from the best here."""
     folder = write_tiny(tmp_path, vocab_size=60000)
     scanned, whole = (eager(folder, quantization="int8") for _ in range(2))
-    scanned._engine.runner.model.lm_head.weight.rule = Rescoring(128, 1280, 0)
-    head = whole._engine.runner.model.lm_head.weight
-    head.rule = head.rule._replace(least_panels=10**4, most_panels=10**4)  # every token is rescored
+    scanned._engine.runner.model.lm_head.rescoring = Rescoring(128, 1280, 0)
+    head = whole._engine.runner.model.lm_head
+    head.rescoring = Rescoring(10**4, 10**4, 14)  # every token is rescored
     windows = [random_tokens(60)]
     differences = our_logprobs(scanned, windows) - our_logprobs(whole, windows)
     assert 0 < differences.abs().max() < 0.03
@@ -116,7 +116,7 @@ def test_a_scanned_head_gives_the_same_bits_in_any_batch_and_with_drafts(tmp_pat
 
 def test_every_reported_token_has_been_rescored(talking):
     llm, whole = (eager(talking, quantization="int8", max_model_len=128) for _ in range(2))
-    whole._engine.runner.model.lm_head.weight.rule = Rescoring(10**4, 10**4, 99)
+    whole._engine.runner.model.lm_head.rescoring = Rescoring(10**4, 10**4, 99)
     hot = SamplingParams(temperature=1.5, seed=1, max_tokens=100, logprobs=0, ignore_eos=True)
     [result] = llm.generate("Once upon a time", hot)
     [output], windows = result.outputs, [result.prompt_token_ids + result.outputs[0].token_ids]

@@ -26,8 +26,6 @@ def test_the_kernel_has_the_very_bits_of_the_native_form(isa, bits):
     for rows in (1, 2, 3, 9, 50):
         x = torch.randn(rows, 1000) * torch.logspace(-2, 2, 1000)
         assert torch.equal(kernel(x), native(x))
-    ids = torch.tensor([69, 0, 33], dtype=torch.int32)
-    assert all(map(torch.equal, kernel.weight.select(ids), native.weight.select(ids)))
 
 
 @pytest.mark.parametrize(("bits", "most"), [("stored 4", 0.099), (5, 0.053)])

@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from transformers import AutoTokenizer
 
+from corelm.server.text.pretrained import load_pretrained
 from tests.checkpoints import THINKING_TEMPLATE, byte_tokenizer
 from tests.servers import threaded_server, user
 
@@ -103,7 +104,7 @@ def test_forced_calls_are_valid_by_grammar(request, server):
 @pytest.mark.parametrize("server", ["thinker", "plain"])
 def test_a_strict_tool_is_enforced_but_not_forced(request, script, server):
     client = request.getfixturevalue(server)
-    tokenizer = client.worker.engine.validator.tokenizer.pretrained
+    tokenizer = load_pretrained(client.worker.engine.validator.tokenizer.folder)
     tools = [openai.pydantic_function_tool(Weather, name="weather")]
     script("Plain <b>words</b>.", tokenizer)
     assert ask(client, tools=tools)[1] == "Plain <b>words</b>."
@@ -161,7 +162,7 @@ def test_a_template_without_tools_still_sees_them(client):
 @pytest.mark.parametrize("server", ["thinker", "plain"])
 def test_no_call_is_written_under_tool_choice_none(request, script, server):
     client = request.getfixturevalue(server)
-    script(f"Well.\n{CALLS}", client.worker.engine.validator.tokenizer.pretrained)
+    script(f"Well.\n{CALLS}", load_pretrained(client.worker.engine.validator.tokenizer.folder))
     _, content, calls, _ = ask(client, tools=TOOLS, tool_choice="none")
     assert content.startswith("Well.") and "<tool_call>" not in content and not calls
 

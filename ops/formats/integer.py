@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from corelm.ops.formats.plain import SLICE, Weight
 from corelm.ops.formats.rounding import (
     CHUNK,
     ROTATION,
@@ -18,9 +17,11 @@ from corelm.ops.formats.rounding import (
     to_steps,
     weight_balance,
 )
+from corelm.ops.formats.weight import SLICE, KernelWeight, Layout, Weight
 from corelm.ops.runtime.memory import reserve_weight
 
 PANEL, STREAMS = 32, 4
+LAYOUT = Layout("integer_linear", "integer_experts")
 MOST_ERROR = {8: 0.02, 4: 0.18}  # twice what rounding to so many bits costs
 
 
@@ -38,12 +39,12 @@ class Bytes(NamedTuple):
         return restore_rows(self.bytes - 128.0, self.scales, self.balance)
 
 
-class QuantizedWeight(Weight):
+class IntegerWeight(Weight):
     """Its product rounds x to int8 too. Both forms read the same bytes."""
 
     def __init__(self, kernels: Any, outputs: int, bits: int, balance: Tensor) -> None:
         """Its codes and scales are still to be filled."""
-        self.kernels, self.bits, self.balance = kernels, bits, balance
+        self.bits, self.balance = bits, balance
         self.outputs, self.inputs = outputs, len(balance)
         panels, blocks = math.ceil(outputs / PANEL), math.ceil(self.inputs / ROTATION)
         self._stream_bytes = panels * PANEL * blocks * ROTATION * bits // 8 // STREAMS
@@ -54,7 +55,7 @@ class QuantizedWeight(Weight):
         self.scales = torch.empty(panels, math.ceil(self.inputs / CHUNK), PANEL)
 
     @classmethod
-    def from_bytes(cls, kernels: Any, stored: Bytes) -> "QuantizedWeight":
+    def from_bytes(cls, kernels: Any, stored: Bytes) -> "IntegerWeight":
         weight = cls(kernels, len(stored.bytes), 8, stored.balance)
         for target, rows in (
             (weight._codes_by_row(), stored.bytes),
@@ -68,10 +69,9 @@ class QuantizedWeight(Weight):
         rows = self._codes_by_row().flatten(2).flatten(0, 1)
         return Bytes(rows, self.scales.mT.flatten(0, 1), self.balance).select(slice(self.outputs))
 
-    def multiply(self, out: Tensor, x: Tensor, bias: Tensor) -> None:
-        self.kernels.integer_linear(
-            out, x, self.codes, self.groups, self.scales, self.balance, bias
-        )
+    def for_kernels(self, kernels: Any) -> KernelWeight:
+        operands = self.codes, self.groups, self.scales, self.balance
+        return KernelWeight(kernels, LAYOUT, self.outputs, self.inputs, operands, STREAMS)
 
     def native_product(self, x: Tensor) -> Tensor:
         chunks = [to_steps(part, 127, True) for part in rotate(x * self.balance).split(CHUNK, 1)]
@@ -104,9 +104,8 @@ class QuantizedWeight(Weight):
 
 def round_to_integers(
     kernels: Any, weight: Tensor, bits: int, input_sizes: Tensor | None
-) -> QuantizedWeight:
-    rounded = QuantizedWeight(kernels, len(weight), bits, weight_balance(weight, input_sizes))
-    tensors = rounded.codes, rounded.groups, rounded.scales, rounded.balance
-    kernels.quantize_weight(*tensors, weight.contiguous())
+) -> IntegerWeight:
+    rounded = IntegerWeight(kernels, len(weight), bits, weight_balance(weight, input_sizes))
+    kernels.quantize_weight(*rounded.for_kernels(kernels).operands, weight.contiguous())
     check_rounding(rounded, weight, rounded.balance, MOST_ERROR[bits])
     return rounded

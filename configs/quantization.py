@@ -1,0 +1,16 @@
+"""The formats that --quantization rounds weights to. To add one, add its row."""
+
+from typing import NamedTuple
+
+
+class Quantization(NamedTuple):
+    bits: int  # for a weight; its share of the scales must take less than one more
+    most_divergence: float  # the KL that `corelm check` allows: several times a sound model's
+    rounding: str  # in ops/formats: a function (kernels, matrix, bits, input_sizes) -> Weight
+
+
+QUANTIZATIONS = {
+    "int8": Quantization(8, 0.05, "integer:round_to_integers"),
+    "int5": Quantization(5, 0.5, "codebook_rounding:round_to_nearest"),
+    "int4": Quantization(4, 1.0, "integer:round_to_integers"),
+}

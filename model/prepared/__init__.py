@@ -1,0 +1,1 @@
+"""What one start has prepared, kept on disk for the next."""

@@ -1,0 +1,59 @@
+"""A loaded model's weights, as they are kept in the cache: what loading gave each layer."""
+
+import logging
+from typing import Any
+
+from corelm.model.layers import CausalLM
+from corelm.model.load.loader import load_model
+from corelm.model.load.memory import allocate_cache
+from corelm.model.load.plan import ModelPlan
+from corelm.ops.layer import KVSpec, Layer
+
+logger = logging.getLogger(__name__)
+
+State = dict[str, Any]
+
+
+def weight_inputs(plan: ModelPlan) -> tuple[Any, ...]:
+    """All that a loaded model depends on, but for the sizes of its caches."""
+    formats = plan.dtype, plan.quantization, plan.kv_dtype
+    return plan.source.stamps, plan.source.config, plan.config, *formats, plan.ops
+
+
+def load_or_restore(plan: ModelPlan) -> CausalLM:
+    model, inputs = plan.declare(), weight_inputs(plan)
+    if states := plan.prepared.recall("weights", *inputs):
+        logger.info("Using the prepared weights in %s.", plan.prepared.folder)
+        for layer in model.walk():
+            _restore(layer, states[layer.path], plan)
+        return model
+    declared = {layer: dict(vars(layer)) for layer in model.walk()}
+    load_model(plan, model)
+    states = {layer.path: _state(layer, before) for layer, before in declared.items()}
+    plan.prepared.keep("weights", states, *inputs)
+    return model
+
+
+def _has_weights(layer: Layer) -> bool:
+    """Any other is loaded afresh: RoPE's table, for one, depends on the context's length."""
+    return bool(layer.parameters or layer.sparse_weights)
+
+
+def _state(layer: Layer, declared: State) -> State:
+    loaded = vars(layer) if _has_weights(layer) else {}
+    state = {k: v for k, v in loaded.items() if k not in declared or v is not declared[k]}
+    state.pop("cache", None)
+    if isinstance(layer.cache_spec, KVSpec):
+        state["cache"] = layer.cache.balance
+    return state
+
+
+def _restore(layer: Layer, state: State, plan: ModelPlan) -> None:
+    balance = state.pop("cache", None)
+    if _has_weights(layer):
+        vars(layer).update(state)
+    else:
+        layer.load()
+    allocate_cache(layer, plan.cache, plan.kv_dtype)
+    if balance is not None and len(balance):
+        layer.cache.balance = balance

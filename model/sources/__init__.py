@@ -1,0 +1,19 @@
+"""Where a model comes from: a class for each kind of files. To add one, add its row."""
+
+from pkgutil import resolve_name
+
+from corelm.configs.engine import EngineConfig
+from corelm.model.sources.base import Source
+from corelm.model.sources.files import ModelFiles
+
+# The first that claims a model reads it.
+SOURCES = (
+    "stored:StoredSource",
+    "safetensors:SafetensorsSource",
+)
+
+
+def find_source(settings: EngineConfig) -> Source:
+    files = ModelFiles(settings.model, settings.revision, settings.download_dir)
+    kinds: list[type[Source]] = [resolve_name(f"{__name__}.{name}") for name in SOURCES]
+    return next(kind for kind in kinds if kind.claims(files))(files)

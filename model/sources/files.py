@@ -1,0 +1,110 @@
+"""A model's files, in a folder or on the hub."""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from corelm.configs.errors import StartError, first_line
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    *("modules.json", "[0-9]_*/config.json", "*sentence_*.json"),  # sentence-transformers'
+]
+# Needed only where there is no tokenizer.json, so a cache that lacks them is usable.
+VOCABULARY_FILES = ["vocab.json", "merges.txt", "tokenizer.model"]
+USE_UNQUANTIZED = (
+    "use the model's unquantized safetensors checkpoint, and make it small with --quantization or "
+    "`corelm quantize`"
+)
+
+
+class ModelFiles:
+    def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None):
+        self.name, self.revision, self.download_dir = name, revision, download_dir
+        self.path = Path(name).expanduser()
+        self.is_local = name.startswith(("/", ".", "~")) or os.access(self.path, os.F_OK)
+        self._has_commit = False
+        if self.is_local and revision:
+            raise StartError(f"--revision applies to hub models, but {name} is a folder: drop it")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """config.json, which is all that this downloads."""
+        found = _list_readable(self.path, SMALL_FILES) if self.is_local else []
+        suffixes = {path.suffix for path in found}
+        is_gguf = ".gguf" in suffixes or "gguf" in self.path.name.lower()
+        if is_gguf and ".safetensors" not in suffixes:
+            raise StartError(f"{self.name} is GGUF, which is not implemented: {USE_UNQUANTIZED}")
+        if self.path / "adapter_config.json" in found and self.path / "config.json" not in found:
+            raise StartError(
+                f"{self.name} is a LoRA adapter: merge it into its base model, and serve that"
+            )
+        return read_json(self._folder_with("config.json") / "config.json")
+
+    def download(self, weight_files: Sequence[str] = ()) -> Path:
+        """The folder with the small files, and with those that match the patterns."""
+        folder = self._folder_with("config.json" if weight_files else "tokenizer_config.json")
+        if not self.is_local:
+            from corelm.model.sources.hub import download_all
+
+            download_all(self.name, folder.name, self.download_dir, [*SMALL_FILES, *weight_files])
+            if not (folder / "tokenizer.json").exists():
+                download_all(self.name, folder.name, self.download_dir, VOCABULARY_FILES)
+        _list_readable(folder, [*SMALL_FILES, *VOCABULARY_FILES, *weight_files])
+        return folder
+
+    def _folder_with(self, file: str) -> Path:
+        """The hub is asked once, so that all files are of one commit."""
+        if self.is_local and not self.path.is_dir():
+            raise StartError(f"{self.name} is not a folder: give the folder that holds config.json")
+        if not self.is_local and not self._has_commit:
+            from corelm.model.sources.hub import download_one  # slow to import
+
+            self.path = download_one(self.name, self.revision, self.download_dir, file).parent
+            self._has_commit = True
+        return self.path
+
+
+def _list_readable(folder: Path, wanted: Sequence[str]) -> list[Path]:
+    """Refuses a wanted file that we may not read, which some of its readers would call missing."""
+    try:
+        paths = [*folder.iterdir()] if folder.is_dir() else []
+        for path in paths:
+            if any(map(path.match, wanted)) and path.is_file():
+                path.open("rb").close()
+    except PermissionError as error:
+        raise StartError(
+            f"user id {os.geteuid()} may not read {error.filename}: change its permissions"
+        ) from error
+    return paths
+
+
+def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """Any later write changes these, even one that puts the time of modification back."""
+    stats = {path.resolve(): path.stat() for path in paths if path.exists()}
+    for stat in stats.values():
+        # A write within the same tick of the file system's clock would not show.
+        tick = 0.02 if stat.st_ctime_ns % 10**9 else 2
+        time.sleep(min(tick, max(0, stat.st_ctime + tick - time.time())))
+    return [(str(path), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StartError(f"cannot read {path}: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise StartError(f"{path} must hold a JSON object")
+    return content

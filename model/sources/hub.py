@@ -1,0 +1,25 @@
+"""Downloads from the Hugging Face hub."""
+
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+
+from corelm.configs.errors import StartError
+from corelm.model.sources.hub_errors import explain_download_error
+
+
+def download_one(model: str, revision: str | None, cache_dir: str | None, name: str) -> Path:
+    """The file's folder is named for its commit. A mirror's index may name one that it lacks."""
+    try:
+        return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache_dir))
+    except Exception as error:  # the hub's client raises from several unrelated families
+        raise StartError(explain_download_error(error, model, revision, name)) from error
+
+
+def download_all(model: str, commit: str, cache_dir: str | None, wanted: list[str]) -> None:
+    try:
+        snapshot_download(model, revision=commit, cache_dir=cache_dir, allow_patterns=wanted)
+    except Exception as error:
+        raise StartError(
+            explain_download_error(error, model, commit, "whole checkpoint")
+        ) from error

@@ -1,0 +1,58 @@
+"""Has transformers make a tokenizer of a folder's files. A warm start does not import this."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import decoders
+from transformers import AutoConfig, AutoTokenizer
+
+from corelm.configs.errors import StartError, first_line
+from corelm.model.sources.files import read_json
+from corelm.server.text.tokenizer_spec import TokenizerSpec
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+def read_spec(folder: Path) -> TokenizerSpec:
+    # Without its files, transformers would make up an empty vocabulary.
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise StartError(f"{folder} has no tokenizer.json: copy it from the base model")
+    try:
+        pretrained = load_pretrained(folder)
+        templates = pretrained.chat_template or {}
+        return TokenizerSpec(
+            backend=pretrained.backend_tokenizer.to_str(),
+            splits_special_tokens=pretrained.split_special_tokens,
+            class_name=type(pretrained).__name__,
+            templates=templates if isinstance(templates, dict) else {"default": templates},
+            named_tokens=pretrained.special_tokens_map,
+            special_tokens=pretrained.all_special_tokens,
+            eos_token_id=pretrained.eos_token_id,
+        )
+    except Exception as error:  # transformers raises many types
+        raise StartError(
+            f"cannot load tokenizer.json, tokenizer_config.json and the tokenizer's other files in "
+            f"{folder}: {first_line(error)}"
+        ) from error
+
+
+def load_pretrained(folder: Path) -> Any:
+    """transformers' tokenizer for the folder, with the mended split if it warns of Mistral's."""
+    options = {"config": _class_config(folder), "trust_remote_code": False}
+    pretrained: Any = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True, **options)
+    backend = pretrained.backend_tokenizer
+    is_patched = getattr(backend, "fix_mistral_regex", False)
+    if is_patched and not isinstance(backend.decoder, decoders.ByteLevel):  # another vocabulary
+        pretrained = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=False, **options)
+    # transformers 4 saved the template of a model with several parts only for its processor.
+    if not pretrained.chat_template and (path := folder / "chat_template.json").exists():
+        pretrained.chat_template = read_json(path).get("chat_template")
+    return pretrained
+
+
+def _class_config(folder: Path) -> Any:
+    """The keys of the whole model's config that choose the tokenizer's class. The others may be
+    valid only with --hf-overrides."""
+    raw = read_json(path) if (path := folder / "config.json").exists() else {}
+    keys = {key: raw[key] for key in ("model_type", "model_name", "tokenizer_class") if key in raw}
+    return AutoConfig.for_model(**keys) if "model_type" in keys else None
