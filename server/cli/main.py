@@ -19,6 +19,7 @@ COMMANDS = {
     "check": ("corelm.server.cli.check", "find out why a model talks gibberish"),
     "quantize": ("corelm.server.cli.quantize", "write a model in 4 or 5 bits, with calibration"),
     "run-batch": ("corelm.server.cli.run_batch", "answer a file of requests, without a server"),
+    "cache": ("corelm.server.cli.cache", "list or clear the prepared weights"),
     "chat": ("corelm.server.cli.chat", "talk to a running server"),
 }
 
