@@ -1,92 +1,132 @@
-"""The one place where torch.compile is applied."""
+"""Compiled mode: turns a model's decoder layers into plain data, and runs them from that data.
+
+Only `compile_layers` imports Dynamo and Inductor, which takes seconds, and needs a compiler.
+The form of Inductor's code is no public interface, so pyproject.toml admits only the tested torch.
+"""
 
 import logging
-import sys
+import math
+import os
 from collections.abc import Callable
-from importlib import import_module
-from typing import Any
+from functools import cache
+from importlib.machinery import ExtensionFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
 from corelm.configs.errors import StartError, first_line
 from corelm.model.layers import ALL_ROWS, CausalLM, Rows, Stream
-from corelm.model.run.batch import Chunk, flatten
-from corelm.model.run.compile_cache import cache_folder, remove_cut_libraries
+from corelm.model.run.structure import Structure
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
+from corelm.ops.runtime.kernels import load_kernels
 from corelm.ops.runtime.tape import taped, taped_allocator
 
 logger = logging.getLogger(__name__)
 
-EXAMPLE_TOKENS = 32
+Constant = tuple[str, tuple[int, ...], list[Any]]  # a tensor's dtype, shape and values
+_guards: Any = torch._C._dynamo.guards  # part of torch's C++ library
+
+# What Inductor's code may use, beside its own kernels and constants.
+NAMESPACE = {
+    "torch": torch,
+    "aten": torch.ops.aten,
+    "extern_kernels": torch,
+    "device": torch.device,
+    "math": math,
+    "inf": math.inf,
+    "nan": math.nan,
+    "assert_alignment": _guards.assert_alignment,
+    "assert_size_stride": _guards.assert_size_stride,
+    "reinterpret_tensor": _guards._reinterpret_tensor,
+    "empty_strided_cpu": taped_allocator(_guards._empty_strided_cpu),
+    "load_kernels": load_kernels,
+}
 
 
-def compile_layers(model: CausalLM) -> Callable[..., Stream]:
-    """A function that runs any of its decoder layers, for a batch of any size."""
-    logger.info("Compiling. This is cached; --enforce-eager skips it.")
+class Graph(TypedDict):
+    source: str  # defines run(tensors, x, residual, layout), for the `tensors` of a Structure
+    libraries: dict[str, bytes]  # Inductor's kernels, by their names in the source
+    constants: dict[str, Constant]
+
+
+# By the digest of a Structure: its graph, or the reason why it has none.
+Code = dict[str, Graph | str]
+
+
+class CodeMismatchError(Exception):
+    """The code was compiled for another model."""
+
+
+def compile_layers(model: CausalLM) -> Code:
+    """The code serves any batch, any size of cache and any number of threads."""
+    logger.info("Compiling the model's layers, which can take a minute. --enforce-eager skips it.")
+    layers = {Structure(layer).digest: layer for layer in model.layers}
     try:
-        remove_cut_libraries()
-        run_layer = _compile(model)
-    except Exception as error:  # a full disk, a damaged cache or a broken compiler, by many names
+        from corelm.model.run.trace import trace_layers
+
+        return trace_layers(layers, model.lm_head.hidden_size)
+    except Exception as error:  # a full disk or a broken compiler, by many names
         raise StartError(
-            f"torch.compile failed ({first_line(error)}): use --enforce-eager, delete "
-            f"{cache_folder()}, or set TORCHINDUCTOR_CACHE_DIR to a folder with room"
+            f"torch.compile failed ({first_line(error)}): use --enforce-eager, or set "
+            "TORCHINDUCTOR_CACHE_DIR to a folder with room"
         ) from error
-    return run_layer
 
 
-def _forward(layer: Layer, x: Tensor, residual: Tensor, layout: BatchLayout) -> Stream:
-    return layer.forward(x, residual, layout)
-
-
-def _compile(model: CausalLM) -> Callable[..., Stream]:
-    """Weights and cache are inputs, so a layer's graph serves all layers of its structure."""
-    shapes: Any = import_module("torch.fx.experimental._config")  # slow to import
-
-    # The number of threads may change between steps. One graph serves them all.
-    options = {
-        "cpp.dynamic_threads": True,
-        "guard_filter_fn": lambda guards: [g.guard_type != "GLOBAL_STATE" for g in guards],
-    }
-    settings: dict[str, Any] = {"dynamic": False, "isolate_recompiles": True, "options": options}
-    graph = torch.compile(_forward, **settings)
-    # A step that none of these graphs fits compiles another, which a tape must see too.
-    callbacks: Any = import_module("torch._dynamo.callback").callback_handler
-    if _tape_generated_code not in callbacks.end_callbacks:
-        callbacks.register_end_callback(_tape_generated_code)
+def load_layers(model: CausalLM, code: Code) -> Callable[..., Stream]:
+    """A function that runs any of its decoder layers, on the tensors that they hold now."""
+    structures = {layer: Structure(layer) for layer in model.layers}
+    functions: dict[str, Callable[..., Stream] | None] = {}
+    for layer, structure in structures.items():
+        if structure.digest not in code:
+            raise CodeMismatchError(f"no graph fits {layer.path}")
+        if structure.digest not in functions:
+            functions[structure.digest] = _load_graph(layer, code[structure.digest])
+    bound = {layer: (functions[own.digest], own.tensors) for layer, own in structures.items()}
 
     def run_layer(
         layer: Layer, x: Tensor, residual: Tensor, layout: BatchLayout, rows: Rows = ALL_ROWS
     ) -> Stream:
-        x, residual = graph(layer, x, residual, layout)
+        run, tensors = bound[layer]
+        if run is None:
+            return layer.forward(x, residual, layout, rows)
+        if not x.dtype == residual.dtype == torch.float32:  # the graph itself checks only shapes
+            raise TypeError(f"{layer.path} takes float32, not {x.dtype} and {residual.dtype}")
+        x, residual = run(tensors, x.contiguous(), residual.contiguous(), layout)
         return (x, residual) if rows is ALL_ROWS else (x[rows], residual[rows])
 
-    # The example's size decides which of Inductor's loops use threads.
-    _, layout, _ = flatten([Chunk([0], 0, [0, 0], 0)] * EXAMPLE_TOKENS)
-    x, residual = (torch.zeros(EXAMPLE_TOKENS, model.lm_head.hidden_size) for _ in range(2))
-    for tensor in (x, residual, *layout):
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    torch._dynamo.maybe_mark_dynamic(layout.block_tables, 1)
-    with shapes.patch(backed_size_oblivious=True, use_duck_shape=False):  # a size may be 1 too
-        for layer in model.distinct_layers():
-            run_layer(layer, x, residual, layout)
     return run_layer
 
 
-def _tape_generated_code(_: object) -> None:
-    """Lets a tape see Inductor's kernels, by wrapping them in the modules that it generated.
+def _load_graph(layer: Layer, graph: Graph | str) -> Callable[..., Stream] | None:
+    if isinstance(graph, str):
+        logger.warning(
+            "%s and the layers like it cannot be compiled, so they run eagerly: %s. "
+            "--enforce-eager may be faster.",
+            layer.path,
+            graph,
+        )
+        return None
+    names: dict[str, Any] = dict(NAMESPACE)
+    for name, library in graph["libraries"].items():
+        names[name] = taped(_load_kernel(library))
+    for name, (dtype, shape, values) in graph["constants"].items():
+        names[name] = torch.tensor(values, dtype=getattr(torch, dtype)).view(shape)
+    exec(compile(graph["source"], "<compiled layer>", "exec"), names)
+    return names["run"]
 
-    Their names are no public interface, so pyproject.toml admits only the torch that is tested.
-    Should they change all the same, the check at start switches replay off.
-    """
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch._inductor.runtime.compile_tasks."):
-            names = vars(module)
-            if "is_taped" in names:  # by an earlier model
-                continue
-            names["is_taped"] = True
-            for kernel in [key for key in names if key.startswith("cpp_fused")]:
-                names[kernel] = taped(names[kernel])
-            if "empty_strided_cpu" in names:
-                names["empty_strided_cpu"] = taped_allocator(names["empty_strided_cpu"])
+
+@cache
+def _load_kernel(library: bytes) -> Any:
+    """Its file stays open: dlopen knows a library by its path, which another file would reuse."""
+    descriptor = os.memfd_create("inductor_kernel")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(library)
+    address = _guards._torchinductor_pyobject_tensor_data_ptr
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)  # the library reads it
+    loader = ExtensionFileLoader(f"inductor_{descriptor}.kernel", f"/proc/self/fd/{descriptor}")
+    spec = spec_from_loader(loader.name, loader)
+    assert spec
+    return module_from_spec(spec).kernel

@@ -11,6 +11,10 @@ from corelm.ops.runtime.memory import short_lived
 from corelm.ops.runtime.tape import taped, taped_allocator
 
 
+class Kernels(SimpleNamespace):
+    """The kernels and helpers of the instruction set `level`."""
+
+
 def torch_schema(types: list[str]) -> str:
     """A kernel's torch.library schema. `Tensor(a0!)` marks an argument that it writes to."""
     parameters = (
@@ -27,7 +31,7 @@ def load_kernels(isa: str, compiled: bool) -> Any:
     `empty(*shape)` makes a tensor for a kernel to fill, and `empty_logits` a large one.
     """
     module = import_module(f"corelm._kernels_{isa}")
-    kernels = SimpleNamespace(**vars(module), level=isa)
+    kernels = Kernels(**vars(module), level=isa)
     kernels.empty = torch.empty if compiled else taped_allocator(torch.empty)
     kernels.empty_logits = taped_allocator(short_lived)
     for name, types in module.signatures.items():

@@ -61,10 +61,7 @@ def test_every_level_matches_transformers(hybrid, isa, caplog):
 def test_compiled_mode(hybrid):
     llm = eager(hybrid, enforce_eager=False, max_model_len=512)
     assert replays(llm)
-    with (
-        torch._dynamo.config.patch(error_on_recompile=True),
-        torch.profiler.profile(profile_memory=True) as profile,
-    ):
+    with torch.profiler.profile(profile_memory=True) as profile:
         results = llm.generate([random_tokens(length) for length in (1, 2, 100)], seeded(3))
     assert max(event.cpu_memory_usage for event in profile.events()) < 1 << 20, "states are copied"
     assert essence(llm.generate(random_tokens(100), seeded(3))) == essence(results[2:])
