@@ -1,17 +1,23 @@
-"""A loaded model's weights, as they are kept in the cache: what loading gave each layer."""
+"""Gives a model the weights and the compiled code of an earlier start, or makes and keeps them."""
 
 import logging
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from corelm.model.layers import CausalLM
+import torch
+
+from corelm.model.layers import CausalLM, Stream
 from corelm.model.load.loader import load_model
 from corelm.model.load.memory import allocate_cache
 from corelm.model.load.plan import ModelPlan
+from corelm.model.run.compile import CodeMismatchError, compile_layers, load_layers
 from corelm.ops.layer import KVSpec, Layer
 
 logger = logging.getLogger(__name__)
 
-State = dict[str, Any]
+State = dict[str, Any]  # the attributes that loading gave a layer
 
 
 def weight_inputs(plan: ModelPlan) -> tuple[Any, ...]:
@@ -32,6 +38,15 @@ def load_or_restore(plan: ModelPlan) -> CausalLM:
     states = {layer.path: _state(layer, before) for layer, before in declared.items()}
     plan.prepared.keep("weights", states, *inputs)
     return model
+
+
+def compiled_layers(model: CausalLM, plan: ModelPlan) -> Callable[..., Stream]:
+    inputs = sys.version, torch.cpu.get_capabilities()  # the code itself knows which layers it fits
+    if code := plan.prepared.recall("code", *inputs):
+        with suppress(CodeMismatchError):
+            return load_layers(model, code)
+    plan.prepared.keep("code", code := compile_layers(model), *inputs)
+    return load_layers(model, code)
 
 
 def _has_weights(layer: Layer) -> bool:

@@ -10,8 +10,7 @@ from corelm.configs.machine import Machine
 from corelm.model.check.at_start import check_replay, sound_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.plan import ModelPlan
-from corelm.model.restore import load_or_restore, weight_inputs
-from corelm.model.run.compile import compile_layers, load_layers
+from corelm.model.restore import compiled_layers, load_or_restore, weight_inputs
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.runtime.memory import release_freed_memory
 
@@ -37,7 +36,7 @@ def start_unchecked(plan: ModelPlan) -> CausalLM:
         plan = _eager_if_needed(plan)
     model = load_or_restore(plan)
     if plan.ops.compiled:
-        model.stack = LayerStack(model.layers, load_layers(model, compile_layers(model)))
+        model.stack = LayerStack(model.layers, compiled_layers(model, plan))
     model.replays = check_replay(model, plan.cache.max_len)
     _log_dispatch(model, plan)
     release_freed_memory()

@@ -4,8 +4,6 @@ What cannot work is refused from config.json alone, before any weights are downl
 """
 
 import logging
-import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -161,8 +159,6 @@ def _op_config(settings: EngineConfig, rescoring: Rescoring) -> OpConfig:
         if entry[0] in "+-" and entry[1:] not in CustomOp.registry:
             known = ", ".join(sorted(CustomOp.registry))
             logger.warning("custom_ops: there is no op %s. The ops: %s.", entry[1:], known)
-    if ops.compiled and not shutil.which(os.environ.get("CXX", "g++")):
-        raise StartError("torch.compile needs a C++ compiler: install g++ or use --enforce-eager")
     return ops
 
 

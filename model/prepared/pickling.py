@@ -4,7 +4,6 @@ import io
 import mmap
 import pickle
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from corelm.ops.formats.weight import KernelWeight
 from corelm.ops.runtime import memory
-from corelm.ops.runtime.kernels import load_kernels
+from corelm.ops.runtime.kernels import Kernels, load_kernels
 
 
 def to_buffers(value: Any) -> list[memoryview]:
@@ -40,7 +39,7 @@ class _Pickler(pickle.Pickler):
         elif isinstance(value, Tensor):
             index = self.tensors.setdefault(value, 1 + len(self.tensors))
             return index, value.dtype, tuple(value.shape), self._streams.get(value, 1)
-        elif isinstance(value, SimpleNamespace) and hasattr(value, "empty_logits"):  # kernels
+        elif isinstance(value, Kernels):
             return [value.level, value is not load_kernels(value.level, False)]
         return None
 

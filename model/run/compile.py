@@ -7,6 +7,7 @@ The form of Inductor's code is no public interface, so pyproject.toml admits onl
 import logging
 import math
 import os
+import shutil
 from collections.abc import Callable
 from functools import cache
 from importlib.machinery import ExtensionFileLoader
@@ -62,6 +63,8 @@ class CodeMismatchError(Exception):
 
 def compile_layers(model: CausalLM) -> Code:
     """The code serves any batch, any size of cache and any number of threads."""
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        raise StartError("torch.compile needs a C++ compiler: install g++ or use --enforce-eager")
     logger.info("Compiling the model's layers, which can take a minute. --enforce-eager skips it.")
     layers = {Structure(layer).digest: layer for layer in model.layers}
     try:

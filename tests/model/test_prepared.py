@@ -230,12 +230,13 @@ def test_weights_that_were_read_ahead_are_not_counted_twice(tiny, start, kept):
     assert 0.9 * size < prepared.read_ahead().bytes_read_ahead() < size
 
 
-def test_a_warm_start_does_not_import_transformers(tiny, start, kept):
-    start(tiny)
+def test_a_warm_start_needs_no_transformers_and_no_compiler(tiny, start, kept):
+    expected, _ = start(tiny, enforce_eager=False)
+    assert start(tiny, enforce_eager=False, max_model_len=100) == (expected, False)
     program = f"""import sys, corelm
-corelm.LLM({str(tiny)!r}, enforce_eager=True, cache_dir={str(kept)!r}).generate("Hi")
+corelm.LLM({str(tiny)!r}, cache_dir={str(kept)!r}).generate("Hi")
 assert not {{"transformers", "huggingface_hub", "torch._dynamo"}} & sys.modules.keys()"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"PATH": ""})
 
 
 def test_the_command_lists_and_clears(tiny, tmp_path, start, kept, capsys):
