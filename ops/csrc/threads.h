@@ -22,7 +22,7 @@ class TaskRef {
   void (*call_)(const void*, int64_t);
 };
 
-// Runs task(0) ... task(count - 1), which must not throw. Each thread runs its own stretch of tasks
+// Runs task(0) ... task(count - 1), which must not throw. Each thread runs its own range of tasks
 // in order, so that it prefetches the data that it will use. Then it steals work from others, so
 // that a thread which the operating system has paused does not hold up the rest.
 void parallel_for(int64_t count, TaskRef task);
@@ -47,7 +47,7 @@ void parallel_rows(int64_t rows, int64_t width, const Task& task) {
   });
 }
 
-// While it lives, parallel_input_rows on this thread runs `task` on each row first.
+// While this object exists, parallel_input_rows on this thread runs `task` on each row first.
 struct FusedTask {
   static inline thread_local const TaskRef* current = nullptr;
   explicit FusedTask(const TaskRef& task) { current = &task; }
@@ -74,7 +74,7 @@ struct Slice {
 };
 
 // Uninitialised memory that a `thread_local` keeps between calls, so steps cause no page faults.
-// Each request takes the place of the one before.
+// Each request invalidates the one before.
 class Scratch {
  public:
   float* floats(int64_t count) {

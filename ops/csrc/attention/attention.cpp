@@ -17,8 +17,8 @@ namespace {
 
 template <class Stored>
 class Attention {
-  using Input = typename Line<Stored>::Math::Input;
-  static constexpr int kAhead = PieceLines<Stored>::kAhead;
+  using Input = typename KSlice<Stored>::Math::Input;
+  static constexpr int kAhead = PieceReader<Stored>::kAhead;
   static constexpr bool kIsInt8 = std::is_same_v<Stored, int8_t>;
 
  public:
@@ -140,10 +140,11 @@ class Attention {
     const int run = count <= 16 ? 1 : kSegmentBlocks;
     const int32_t* table = span.blocks + start / kBlock;
     if constexpr (kIsInt8) codec_.prefetch(table, blocks, task.head);
-    PieceLines<Stored> lines{list_pieces(task, segment, table, blocks, run), cache_.half_stride()};
+    PieceReader<Stored> slices{list_pieces(task, segment, table, blocks, run),
+                               cache_.half_stride()};
     for (int block = 0; block < blocks; block++) {
-      const Grid own{scores + block * kBlock, kSegment};
-      multiply(own, own, query, count, lines, padded_ / 2);
+      const MatrixView own{scores + block * kBlock, kSegment};
+      multiply(own, own, query, count, slices, padded_ / 2);
     }
 
     // Softmax weights in float32 replace their scores. Narrower ones have an array of their own.
@@ -163,8 +164,8 @@ class Attention {
     }
     for (int done = 0; done < tokens; done += run * kBlock)
       for (int piece = 0; piece < cache_.pieces; piece++) {
-        const Grid own{states + piece * kPanel, state_size_};
-        multiply_chunk(Sums{done ? own : Grid{}, own}, weights + done, count, lines,
+        const MatrixView own{states + piece * kPanel, state_size_};
+        multiply_chunk(Sums{done ? own : MatrixView{}, own}, weights + done, count, slices,
                        ceil_div(std::min(tokens - done, run * kBlock), 2));
       }
     if constexpr (kIsInt8)
@@ -242,11 +243,11 @@ class Attention {
 }  // namespace
 
 // Writes the new keys and values to the cache, then attends. Only an int8 cache has scales and a
-// balance (kv_int8.h). `pages` is empty, or as Window in plan.h has it.
+// balance (kv_int8.h). `window_blocks` is empty without a sliding window (plan.h).
 void paged_attention(const Output& out, const Output& cache, const Output& scales,
                      const Tensor& balance, const Tensor& query, const Tensor& key,
                      const Tensor& value, const Tensor& positions, const Tensor& starts,
-                     const Tensor& block_tables, const Tensor& pages, float scale,
+                     const Tensor& block_tables, const Tensor& window_blocks, float scale,
                      int64_t window_size) {
   require(query.rank == 3 && cache.rank == 5 && query.rows() >= query.shape[0] && scale > 0,
           "paged_attention: expected [tokens, heads, head_size], a cache and a positive scale");
@@ -257,7 +258,7 @@ void paged_attention(const Output& out, const Output& cache, const Output& scale
               cache.has_shape({cache.shape[0], kv_heads, 2, kBlock,
                                round_up(head_size, cache.holds<int8_t>() ? kRotation : kPanel)}),
           "paged_attention: shapes do not agree");
-  Window window{int(std::clamp<int64_t>(window_size, 0, INT_MAX)), pages, {}};
+  Window window{int(std::clamp<int64_t>(window_size, 0, INT_MAX)), window_blocks, {}};
   const auto spans = find_spans(positions, starts, block_tables, cache.shape[0], window);
   const auto run = [&](const auto& attention) {
     // Everything is written first: a sequence may read blocks that another fills in this step.

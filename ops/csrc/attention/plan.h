@@ -11,7 +11,7 @@
 // A sequence's cached tokens are attended to in segments of this many.
 constexpr int kSegment = kChunk;
 constexpr int kSegmentBlocks = kSegment / kBlock;
-constexpr int64_t kMostPartials = 16 << 20;  // floats that may wait to be merged
+constexpr int64_t kMostPartials = 16 << 20;  // floats of partial results not yet merged
 
 // The new tokens of one sequence that fall in one block of the cache.
 struct Span {
@@ -22,17 +22,17 @@ struct Span {
 
   int length() const { return position + tokens; }
   int first_seen(int token) const { return std::max(0, position + token + 1 - window); }
-  int first_block() const { return first_seen(0) / kBlock; }  // those before it may be gone
+  int first_block() const { return first_seen(0) / kBlock; }  // earlier ones may be freed
   int first_segment() const { return first_seen(0) / kSegment; }
   int end_segment() const { return ceil_div(length(), kSegment); }
   int segments() const { return end_segment() - first_segment(); }
 };
 
-// A layer with a window has fewer blocks than the others. `pages` tells which of them stands in
-// for each entry of a block table, and `tables` gets the translated tables.
+// A sliding-window layer has a smaller pool of blocks. `window_blocks` maps the block ids in a
+// block table to that pool, and `tables` gets the translated tables.
 struct Window {
   int size;  // 0 for none
-  const Tensor& pages;
+  const Tensor& window_blocks;
   std::vector<int32_t> tables;
 };
 
@@ -44,13 +44,14 @@ inline std::vector<Span> find_spans(const Tensor& positions, const Tensor& start
   const int64_t sequences = block_tables.rows();
   const int32_t* position = positions.dense<int32_t>();
   const int32_t* start = checked_starts(starts, sequences, positions.width());
-  const int32_t* pages = window.pages.width() ? window.pages.dense<int32_t>() : nullptr;
-  if (pages) window.tables.resize(sequences * block_tables.width());
+  const int32_t* window_blocks =
+      window.window_blocks.width() ? window.window_blocks.dense<int32_t>() : nullptr;
+  if (window_blocks) window.tables.resize(sequences * block_tables.width());
   std::vector<Span> spans;
   for (int64_t sequence = 0; sequence < sequences; sequence++) {
     const int64_t offset = sequence * block_tables.width(), own = spans.size();
     const int32_t* given = block_tables.dense<int32_t>() + offset;
-    const int32_t* blocks = pages ? window.tables.data() + offset : given;
+    const int32_t* blocks = window_blocks ? window.tables.data() + offset : given;
     const int64_t first = start[sequence], end = start[sequence + 1];
     if (first == end) continue;
     for (int64_t token = first; token < end; token++) {
@@ -63,9 +64,10 @@ inline std::vector<Span> find_spans(const Tensor& positions, const Tensor& start
     const int64_t used = ceil_div(spans.back().length(), kBlock);
     require(used <= block_tables.width(), "paged_attention: a block table is too short");
     for (int64_t i = spans[own].first_block(); i < used; i++) {
-      if (pages) {
-        require(given[i] >= 0 && given[i] < window.pages.width(), "paged_attention: no such page");
-        window.tables[offset + i] = pages[given[i]];
+      if (window_blocks) {
+        require(given[i] >= 0 && given[i] < window.window_blocks.width(),
+                "paged_attention: no such window block");
+        window.tables[offset + i] = window_blocks[given[i]];
       }
       require(blocks[i] >= 0 && blocks[i] < cache_blocks, "paged_attention: no such block");
     }

@@ -2,8 +2,8 @@
 // specifies it as it is stored. This is its layout in memory, where a panel's columns lie together.
 //
 // A word holds codes of one column: field f of its byte j belongs to input 4 f + j. So one field of
-// a panel's 32 words is a line, the four inputs that one step of a dot product takes. Those 32
-// words are a unit. The units of nibbles are dealt to four streams in turn, and the units of fifth
+// a panel's 32 words is a slice, the four inputs that one step of a dot product takes. Those 32
+// words are a unit. The units of nibbles go round-robin to four streams, and the units of fifth
 // bits fill a fifth stream, so that 32 inputs take one unit from each.
 //
 //   panels  [4 or 5 streams][at least: panel][inputs / 32][column] words
@@ -14,7 +14,7 @@
 #include "tensor.h"
 
 constexpr int kCodeUnitBytes = 4 * kPanel;
-constexpr int kUnitInputs = 32;  // that one unit from each stream covers
+constexpr int kUnitInputs = 32;  // inputs covered by one unit from each stream
 constexpr int kNibbleStreams = 4;
 constexpr int kLevelOffset = kSignedBytes ? 0 : 32;  // makes levels, from -32 to 31, unsigned
 
@@ -49,7 +49,7 @@ constexpr float kMostLaneSum = 1023 - 16 - 1;  // see below; the 1 allows for fl
 // becomes whole numbers up to 127, and `steps` gets its scale.
 //
 // The scale also keeps 32 products within 16 bits. A vector's 16-bit lane takes either the first
-// two or the last two inputs of every line, so within each 64 inputs, the magnitudes of each of
+// two or the last two inputs of every slice, so within each 64 inputs, the magnitudes of each of
 // these halves may add up to at most 1023. Rounding adds up to 16, before and after rescaling.
 inline void quantize_input(float* whole, float* steps, const float* x, const float* balance,
                            int64_t inputs) {

@@ -7,20 +7,20 @@
 
 namespace {
 
-constexpr int kBlockLines = kRotation / 4;
+constexpr int kBlockSlices = kRotation / 4;
 constexpr int kChunkBlocks = kChunk / kRotation;
 
-// What goes with one chunk of one row of x.
+// The quantization parameters of one chunk of one row of x.
 struct InputTerms {
   float step;
   int32_t starts[kChunkBlocks];  // they cancel kLevelOffset
 };
 
-// How the products of one block of 64 inputs are added to a chunk's total. `note` takes the sums of
-// the first two and of the last two inputs of every line of a block.
+// How the products of one block of 64 inputs are added to a chunk's total. `set_start` takes the
+// sums of the first two and of the last two inputs of every slice of a block.
 #ifdef CORELM_QUAD_DOT
 struct BlockSum {
-  static void note(InputTerms& terms, int block, int first, int last) {
+  static void set_start(InputTerms& terms, int block, int first, int last) {
     terms.starts[0] = (block ? terms.starts[0] : 0) - kLevelOffset * (first + last);
   }
   static Ints first_total(const InputTerms& terms) { return terms.starts[0] - Ints{}; }
@@ -30,9 +30,9 @@ struct BlockSum {
 };
 #else
 // Without VNNI, widening each product to 32 bits would take as long as the product. So a block is
-// added up in 16 bits, which may wrap on the way, and which quantize_input makes enough at the end.
+// added up in 16 bits, where partial sums may wrap. quantize_input ensures that the total fits.
 struct BlockSum {
-  static void note(InputTerms& terms, int block, int first, int last) {
+  static void set_start(InputTerms& terms, int block, int first, int last) {
     terms.starts[block] = uint16_t(-kLevelOffset * first) | uint32_t(-kLevelOffset * last) << 16;
   }
   static Ints first_total(const InputTerms&) { return Ints{}; }
@@ -63,9 +63,9 @@ struct Decoder {
         tables[half][i] = levels[16 * half + i % 16] + kLevelOffset;
   }
 
-  // The levels of one vector of a line, in the block that `streams` start.
-  ALWAYS_INLINE Bytes operator()(Streams<Bits> streams, int line, int vector) const {
-    const int offset = line / 8 * kCodeUnitBytes + vector * sizeof(Bytes), field = line % 8;
+  // The levels of one vector of a slice, in the block that `streams` start.
+  ALWAYS_INLINE Bytes operator()(Streams<Bits> streams, int slice, int vector) const {
+    const int offset = slice / 8 * kCodeUnitBytes + vector * sizeof(Bytes), field = slice % 8;
     const Words words = load<Words>(streams[field / 2] + offset);
     const Bytes nibbles = Bytes(words >> field % 2 * 4) & 15;
     if constexpr (Bits == 4) return look_up(tables[0], nibbles);
@@ -79,7 +79,7 @@ inline Floats load_scales(const Bf16* scales) {
   return Floats(__builtin_convertvector(load<Narrow>(scales), Words) << 16);
 }
 
-// Rows from `top`, and vectors from column `left`. levels(line, vector) reads the current block,
+// Rows from `top`, and vectors from column `left`. levels(slice, vector) reads the current block,
 // and next_block() moves on.
 template <int Rows, int Vectors>
 ALWAYS_INLINE inline void multiply_blocks(const ChunkProduct& chunk, int top, int left,
@@ -94,11 +94,11 @@ ALWAYS_INLINE inline void multiply_blocks(const ChunkProduct& chunk, int top, in
     UNROLLED_FOR (int row = 0; row < Rows; row++)
       UNROLLED_FOR (int v = 0; v < Vectors; v++)
         sums[row][v] = BlockSum::begin(terms[row], block, totals[row][v]);
-    UNROLLED_FOR (int line = 0; line < kBlockLines; line++) {
+    UNROLLED_FOR (int slice = 0; slice < kBlockSlices; slice++) {
       Bytes operands[Vectors];
-      UNROLLED_FOR (int v = 0; v < Vectors; v++) operands[v] = levels(line, v);
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) operands[v] = levels(slice, v);
       UNROLLED_FOR (int row = 0; row < Rows; row++) {
-        const auto quad = Bytes(load<uint32_t>(x + row * kChunk + 4 * line) - Words{});
+        const auto quad = Bytes(load<uint32_t>(x + row * kChunk + 4 * slice) - Words{});
         UNROLLED_FOR (int v = 0; v < Vectors; v++)
           sums[row][v] = in_register(BlockSum::add(operands[v], quad, sums[row][v]));
       }
@@ -123,8 +123,8 @@ constexpr int kBlockBytes = kRotation / kUnitInputs * kCodeUnitBytes;  // in eac
 // Up to this many rows, storing the decoded levels would cost more than it saves.
 constexpr int kFewRows = std::max(kDirectRows, 5);
 
-// Uses each line as it is decoded. If the sums of a whole panel would crowd the tables out of the
-// registers, it takes one strip of columns at a time.
+// Uses each slice as it is decoded. If the sums of a whole panel would leave no registers for the
+// lookup tables, it takes one micro-panel of columns at a time.
 template <int Rows, int Bits>
 void multiply_as_decoded(const ChunkProduct& chunk, const Decoder<Bits> decode,
                          const Streams<Bits> start) {
@@ -132,47 +132,47 @@ void multiply_as_decoded(const ChunkProduct& chunk, const Decoder<Bits> decode,
   constexpr int kPartBytes = kVectors * sizeof(Bytes);
   for (int first = 0; first < kPanelVectors; first += kVectors) {
     Streams<Bits> streams{start.next + first * sizeof(Bytes), start.stride};
-    const auto levels = [&](int line, int vector) ALWAYS_INLINE {
-      if (line % 8 == 0 && vector == 0)
-        streams.template prefetch<kPartBytes>(1024 + line / 8 * kCodeUnitBytes);
-      return decode(streams, line, vector);
+    const auto levels = [&](int slice, int vector) ALWAYS_INLINE {
+      if (slice % 8 == 0 && vector == 0)
+        streams.template prefetch<kPartBytes>(1024 + slice / 8 * kCodeUnitBytes);
+      return decode(streams, slice, vector);
     };
     multiply_blocks<Rows, kVectors>(chunk, 0, first * kLanes, levels,
                                     [&] { streams.next += kBlockBytes; });
   }
 }
 
-// One tile times a strip of decoded levels, [line][2]. It prefetches its share of the next chunk.
+// One tile times a micro-panel of decoded levels, [slice][2]. It prefetches part of the next chunk.
 template <int Rows>
-__attribute__((noinline)) void multiply_strip(const ChunkProduct& chunk, int top, int left,
-                                              const Bytes* strip, Streams<kNibbleStreams> ahead,
-                                              int ahead_step) {
-  const auto levels = [&](int line, int vector) ALWAYS_INLINE {
-    if (line % 8 == 0 && vector == 0) ahead.prefetch(0), ahead.next += ahead_step;
-    return strip[2 * line + vector];
+__attribute__((noinline)) void multiply_micro_panel(const ChunkProduct& chunk, int top, int left,
+                                                    const Bytes* micro_panel,
+                                                    Streams<kNibbleStreams> ahead, int ahead_step) {
+  const auto levels = [&](int slice, int vector) ALWAYS_INLINE {
+    if (slice % 8 == 0 && vector == 0) ahead.prefetch(0), ahead.next += ahead_step;
+    return micro_panel[2 * slice + vector];
   };
-  multiply_blocks<Rows, 2>(chunk, top, left, levels, [&] { strip += 2 * kBlockLines; });
+  multiply_blocks<Rows, 2>(chunk, top, left, levels, [&] { micro_panel += 2 * kBlockSlices; });
 }
 
 // With many rows, arithmetic is the limit, so the chunk is decoded once for all of them.
 template <int Bits>
 void multiply_after_decoding(const ChunkProduct& chunk, int rows, const Decoder<Bits> decode,
                              Streams<Bits> streams) {
-  Bytes strips[kStrips][kChunkBlocks * kBlockLines * 2];
+  Bytes micro_panels[kMicroPanels][kChunkBlocks * kBlockSlices * 2];
   for (int block = 0; block < chunk.blocks; block++, streams.next += kBlockBytes)
-    UNROLLED_FOR (int line = 0; line < kBlockLines; line++)
+    UNROLLED_FOR (int slice = 0; slice < kBlockSlices; slice++)
       UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-        strips[v / 2][2 * (block * kBlockLines + line) + v % 2] = decode(streams, line, v);
+        micro_panels[v / 2][2 * (block * kBlockSlices + slice) + v % 2] = decode(streams, slice, v);
 
   if constexpr (Bits == 5) prefetch<kChunkBlocks * kBlockBytes>(streams[kNibbleStreams]);
   const int tiles = ceil_div(rows, kTileRows), taller = rows % tiles, least = rows / tiles;
-  const int ahead_step = std::min<int>(64, ceil_div(kBlockBytes / 2, tiles * kStrips));
-  for (int strip = 0; strip < kStrips; strip++)
+  const int ahead_step = std::min<int>(64, ceil_div(kBlockBytes / 2, tiles * kMicroPanels));
+  for (int micro_panel = 0; micro_panel < kMicroPanels; micro_panel++)
     for (int tile = 0, row = 0; tile < tiles; tile++) {
       const int height = least + (tile < taller);
       with_rows<kTileRows>(height, [&]<int Rows>() {
-        multiply_strip<Rows>(chunk, row, strip * 2 * kLanes, strips[strip],
-                             {streams.next, streams.stride}, ahead_step);
+        multiply_micro_panel<Rows>(chunk, row, micro_panel * 2 * kLanes, micro_panels[micro_panel],
+                                   {streams.next, streams.stride}, ahead_step);
       });
       row += height;
       streams.next += 2 * chunk.blocks * ahead_step;
@@ -186,9 +186,9 @@ void multiply_as_matrices(const ChunkProduct& chunk, int rows, const Decoder<Bit
   DecodedChunk decoded;
   for (int block = 0; block < chunk.blocks; block++, streams.next += kBlockBytes) {
     streams.template prefetch<kBlockBytes>();
-    UNROLLED_FOR (int line = 0; line < kBlockLines; line++)
+    UNROLLED_FOR (int slice = 0; slice < kBlockSlices; slice++)
       UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-        decoded[block * kBlockLines + line][v] = decode(streams, line, v);
+        decoded[block * kBlockSlices + slice][v] = decode(streams, slice, v);
   }
   Floats scales[kPanelVectors];
   UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
@@ -202,7 +202,7 @@ void multiply_as_matrices(const ChunkProduct& chunk, int rows, const Decoder<Bit
       sums.save(row, v * kLanes, sums.first(row, v * kLanes) + part);
     }
   };
-  multiply_on_matrix_unit(chunk.x, rows, decoded, chunk.blocks * kBlockLines, streams,
+  multiply_on_matrix_unit(chunk.x, rows, decoded, chunk.blocks * kBlockSlices, streams,
                           kChunkBlocks * kBlockBytes, finish);
 }
 #endif
@@ -243,11 +243,11 @@ class CodebookMatrix : public Matrix {
       const Ints halves = __builtin_convertvector(sum_halves(sums), Ints);
       InputTerms& own = terms(x, chunk)[row];
       own.step = steps[chunk];
-      BlockSum::note(own, place, int16_t(halves[0]), int16_t(halves[2]));
+      BlockSum::set_start(own, place, int16_t(halves[0]), int16_t(halves[2]));
     }
   }
 
-  void multiply(Grid result, Grid work, InputBlock x, int64_t panel,
+  void multiply(MatrixView result, MatrixView work, InputBlock x, int64_t panel,
                 ChunkRange range) const override {
     Streams<Bits> streams{codes_ + layout_.offset(panel), layout_.stride};
     streams.next += range.first * kChunkBlocks * kBlockBytes;

@@ -51,24 +51,24 @@ float largest_of(const float* logits, int count, uint32_t bits) {
   return max_lanes(most);
 }
 
-// A bit for each of `count` logits, set if it is at least `bar`.
-uint32_t bits_at_least(const float* logits, int count, float bar) {
+// A bit for each of `count` logits, set if it is at least `threshold`.
+uint32_t bits_at_least(const float* logits, int count, float threshold) {
   const Words lane_bits = Words(1 << lane_numbers());
   uint32_t bits = 0;
   UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes) {
-    const Words set = load_some(logits + i, count - i) >= bar ? lane_bits : Words{};
+    const Words set = load_some(logits + i, count - i) >= threshold ? lane_bits : Words{};
     bits |= uint32_t(sum_lanes(to_floats(Ints(set)))) << i;
   }
   return bits;
 }
 
-int64_t count_at_least(const float* values, int64_t count, float bar) {
+int64_t count_at_least(const float* values, int64_t count, float threshold) {
   int32_t total = 0;
-  for (int64_t i = 0; i < count; i++) total += values[i] >= bar;
+  for (int64_t i = 0; i < count; i++) total += values[i] >= threshold;
   return total;
 }
 
-// By bisection on a float's bits, in the order of their values. Counting is vectorised, and
+// Bisects on the floats' bit patterns, ordered by value. Counting is vectorised, and
 // std::nth_element is not.
 float nth_largest(const float* values, int64_t count, int64_t rank) {
   const auto value_at = [](uint32_t key) {
@@ -84,16 +84,17 @@ float nth_largest(const float* values, int64_t count, int64_t rank) {
 }
 
 // The least logit that is rescored, from the maxima of the panels.
-float find_bar(const float* maxima, int64_t panels, int64_t least, int64_t most, float margin) {
+float find_threshold(const float* maxima, int64_t panels, int64_t least, int64_t most,
+                     float margin) {
   if (panels < least) return -INFINITY;
   Floats best = splat(maxima[0]);
   for (int64_t i = 0; i < panels; i += kLanes)
     best =
         lane_numbers() < int(panels - i) ? max_of(best, load_some(maxima + i, panels - i)) : best;
-  const float bar = max_lanes(best) - margin;
-  const int64_t within = count_at_least(maxima, panels, bar);
+  const float threshold = max_lanes(best) - margin;
+  const int64_t within = count_at_least(maxima, panels, threshold);
   if (within < least) return nth_largest(maxima, panels, least);
-  return within >= most ? nth_largest(maxima, panels, most) : bar;
+  return within >= most ? nth_largest(maxima, panels, most) : threshold;
 }
 
 }  // namespace
@@ -140,7 +141,7 @@ void rescore_logits(const Output& logits, const Tensor& x, const Tensor& fine, c
 
   struct RowPlan {
     Input input;
-    float bar, wanted_bar, shift;
+    float threshold, wanted_threshold, shift;
   };
   std::vector<RowPlan> plans(rows);
   parallel_for(rows, [&](int64_t row) {
@@ -148,9 +149,10 @@ void rescore_logits(const Output& logits, const Tensor& x, const Tensor& fine, c
     const float* values = source.read(row, spare);
     RowPlan& plan = plans[row];
     plan.input.set(values, factors, inputs);
-    plan.bar = find_bar(maxima + row * panels, panels, least, most, margin);
-    plan.wanted_bar =
-        masks ? find_bar(wanted_maxima + row * panels, panels, least, most, margin) : INFINITY;
+    plan.threshold = find_threshold(maxima + row * panels, panels, least, most, margin);
+    plan.wanted_threshold =
+        masks ? find_threshold(wanted_maxima + row * panels, panels, least, most, margin)
+              : INFINITY;
     double shift = 0;
     for (int64_t i = 0; i < inputs; i++) shift += double(values[i]) * middle[i];
     plan.shift = shift;
@@ -162,9 +164,10 @@ void rescore_logits(const Output& logits, const Tensor& x, const Tensor& fine, c
     std::vector<int32_t> chosen;
     for_each_panel(task, [&](int64_t row, int64_t panel, float* own, int count, uint32_t mask) {
       uint32_t bits = required_masks ? required_masks[row * panels + panel] : 0;
-      if (maxima[row * panels + panel] >= plan.bar) bits |= bits_at_least(own, count, plan.bar);
-      if (mask && wanted_maxima[row * panels + panel] >= plan.wanted_bar)
-        bits |= mask & bits_at_least(own, count, plan.wanted_bar);
+      if (maxima[row * panels + panel] >= plan.threshold)
+        bits |= bits_at_least(own, count, plan.threshold);
+      if (mask && wanted_maxima[row * panels + panel] >= plan.wanted_threshold)
+        bits |= mask & bits_at_least(own, count, plan.wanted_threshold);
       for (bits &= ~0u >> (kPanel - count); bits; bits &= bits - 1)
         chosen.push_back(panel * kPanel + std::countr_zero(bits));
       UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes)

@@ -1,6 +1,6 @@
 // A mixture of SwiGLU experts. Tokens are grouped by expert, so each chosen expert is read once.
 // A row's products have the bits of a linear layer's, and a token's experts are added best first,
-// so no batch can change a result.
+// so results do not depend on the batch.
 #include <span>
 
 #include "experts/routing.h"
@@ -9,8 +9,8 @@
 
 namespace {
 
-// With so many groups for each thread, a thread takes a group through both of its matrices, and its
-// rows stay in that core's cache. With fewer, all threads share each product.
+// From this many groups per thread, one thread runs both products of a group, so its rows stay in
+// that core's cache. With fewer, each product is split among all threads.
 constexpr int kGroupsPerThread = 12;
 constexpr int kReadPastEnd = 16 * kChunk;  // bytes; see quantized/matrix_unit.h
 
@@ -25,7 +25,7 @@ struct Expert {
 class GroupRunner {
  public:
   GroupRunner(const Tensor& x, const Routing& routing, std::span<const Expert> experts,
-              Grid results)
+              MatrixView results)
       : x_(x),
         top_k_(routing.order.size() / x.rows()),
         routing_(routing),
@@ -38,7 +38,7 @@ class GroupRunner {
     const int64_t top = groups[0].first, rows = groups.back().first + groups.back().rows - top;
     const Matrix &gate_up = *experts_[first].gate_up, &down = *experts_[first].down;
     const int64_t row_bytes = std::max(gate_up.row_bytes, down.row_bytes), width = down.inputs;
-    Grid gates{nullptr, padded_stride(2 * width)};
+    MatrixView gates{nullptr, padded_stride(2 * width)};
     uint8_t* inputs;
     thread_local Scratch scratch;
     scratch.divide(Slice(inputs, rows * row_bytes + kReadPastEnd),
@@ -59,7 +59,7 @@ class GroupRunner {
       experts_[first + group].gate_up->set_row(input(group), in_group, token);
     });
     for_each_panel(groups.size(), gate_up, [&](int64_t group, int64_t panel) {
-      const Grid result{gates.at(groups[group].first - top, panel * kPanel), gates.stride};
+      const MatrixView result{gates.at(groups[group].first - top, panel * kPanel), gates.stride};
       multiply(result, *experts_[first + group].gate_up, input(group), panel);
     });
     for_each_row(3 * width, [&](int64_t row, int64_t group, int in_group) {
@@ -68,7 +68,7 @@ class GroupRunner {
       experts_[first + group].down->set_row(input(group), in_group, gate + width);
     });
     for_each_panel(groups.size(), down, [&](int64_t group, int64_t panel) {
-      const Grid result{results_.at(groups[group].first, panel * kPanel), results_.stride};
+      const MatrixView result{results_.at(groups[group].first, panel * kPanel), results_.stride};
       multiply(result, *experts_[first + group].down, input(group), panel);
     });
   }
@@ -79,9 +79,9 @@ class GroupRunner {
     parallel_for(groups * panels, [&](uint32_t index) { task(index / panels, index % panels); });
   }
 
-  static void multiply(Grid total, const Matrix& matrix, InputBlock x, int64_t panel) {
+  static void multiply(MatrixView total, const Matrix& matrix, InputBlock x, int64_t panel) {
     InputParts(matrix.outputs, matrix.inputs)
-        .add_up(total, x.rows, [&](Grid result, Grid work, ChunkRange range) {
+        .add_up(total, x.rows, [&](MatrixView result, MatrixView work, ChunkRange range) {
           matrix.multiply(result, work, x, panel, range);
         });
   }
@@ -90,7 +90,7 @@ class GroupRunner {
   const int64_t top_k_;
   const Routing& routing_;
   const std::span<const Expert> experts_;  // [group]
-  const Grid results_;
+  const MatrixView results_;
 };
 
 // `addend` is empty, or is added to the result. expert(index) gives an expert's matrices.
@@ -115,7 +115,7 @@ void mix_experts(const Output& out, const Tensor& x, const Tensor& logits, const
   }
   thread_local Scratch scratch;
   const int64_t stride = padded_stride(hidden), groups = experts.size();
-  const Grid results{scratch.floats(tokens * top_k * stride), stride};
+  const MatrixView results{scratch.floats(tokens * top_k * stride), stride};
   const GroupRunner runner(x, routing, experts, results);
   if (groups < kGroupsPerThread * omp_get_max_threads())
     runner.run(0, groups);

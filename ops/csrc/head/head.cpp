@@ -3,8 +3,8 @@
 //
 // Write a weight row as w = s q + e and the input as x = t p + d, with q and p integers. Then
 //   w.x = s t (q.p) + (s q).d + e.x <= s t (q.p) + |s q| |d| + |e| |x|,
-// and float32 rounding adds at most inputs * 2^-23 * |w| |x|. This upper bound is a logit's
-// ceiling. Every panel with a ceiling that reaches the k-th best exact logit is computed exactly.
+// and float32 rounding adds at most inputs * 2^-23 * |w| |x|. That bounds each logit from above.
+// Every panel with a bound that reaches the k-th best exact logit is computed exactly.
 // No other panel can hold one of the top k.
 #include <numeric>
 
@@ -13,7 +13,7 @@
 
 namespace {
 
-// The terms of the ceiling that depend on x. Each multiplies the SketchHeader array of its name.
+// The terms of the bound that depend on x. Each multiplies the SketchHeader array of its name.
 struct Factors {
   float scale, error, norm;
 };
@@ -46,8 +46,9 @@ struct Allowed {
   }
 };
 
-// The highest ceiling among a panel's allowed logits. A bound that is NaN counts as infinity.
-float ceiling(const float* dots, const SketchHeader& header, Factors factors, uint32_t allowed) {
+// The highest upper bound among a panel's allowed logits. A bound that is NaN counts as infinity.
+float panel_bound(const float* dots, const SketchHeader& header, Factors factors,
+                  uint32_t allowed) {
   const Words lane_bits = Words(1 << lane_numbers());
   Floats most = splat(-INFINITY);
   UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes) {
@@ -61,9 +62,9 @@ float ceiling(const float* dots, const SketchHeader& header, Factors factors, ui
   return max_lanes(most);
 }
 
-// Fills ceilings[row][panel].
+// Fills upper_bounds[row][panel].
 template <class Input>
-void scan(float* ceilings, const Tensor& x, const Packed& weight, const Sketch& sketch,
+void scan(float* upper_bounds, const Tensor& x, const Packed& weight, const Sketch& sketch,
           Allowed allowed) {
   thread_local Scratch scratch;
   const Rows inputs(x);
@@ -77,14 +78,14 @@ void scan(float* ceilings, const Tensor& x, const Packed& weight, const Sketch& 
     const int64_t block = task / weight.panels(), panel = task % weight.panels();
     const SketchHeader& header = sketch.header(panel);
     prefetch<sizeof header>(&header);
-    SketchLines lines{{sketch.line(panel, 0), sketch.stride}};
+    SketchReader slices{{sketch.slice(panel, 0), sketch.stride}};
     alignas(64) float dots[kMostBlockRows][kPanel];
-    multiply({dots[0], kPanel}, {dots[0], kPanel}, blocks.data(block), blocks.height(block), lines,
-             weight.lines());
+    multiply({dots[0], kPanel}, {dots[0], kPanel}, blocks.data(block), blocks.height(block), slices,
+             weight.slices());
     for (int i = 0; i < blocks.height(block); i++) {
       const int64_t row = blocks.first_row(block) + i;
-      ceilings[row * weight.panels() + panel] =
-          ceiling(dots[i], header, factors[row], allowed(row, panel));
+      upper_bounds[row * weight.panels() + panel] =
+          panel_bound(dots[i], header, factors[row], allowed(row, panel));
     }
   });
 }
@@ -106,8 +107,8 @@ struct Search {
 };
 
 // Computes each search's panels exactly, and leaves its k best in order. x is [row][padded inputs].
-template <class Lines>
-void rescore(std::vector<Search>& searches, const typename Lines::Math::Input* x,
+template <class Reader>
+void rescore(std::vector<Search>& searches, const typename Reader::Math::Input* x,
              const Packed& weight, Allowed allowed, int64_t k) {
   struct Task {
     int64_t row, panel, slot;
@@ -125,9 +126,9 @@ void rescore(std::vector<Search>& searches, const typename Lines::Math::Input* x
     const auto [row, panel, slot] = tasks[index];
     alignas(64) float sums[kPanel];
     InputParts(weight.outputs, weight.inputs)
-        .add_up({sums, kPanel}, 1, [&](Grid result, Grid work, ChunkRange range) {
-          weight.multiply_range<Lines>(result, work, x + row * round_up(weight.inputs, kChunk), 1,
-                                       panel, range);
+        .add_up({sums, kPanel}, 1, [&](MatrixView result, MatrixView work, ChunkRange range) {
+          weight.multiply_range<Reader>(result, work, x + row * round_up(weight.inputs, kChunk), 1,
+                                        panel, range);
         });
     for (int column = 0; column < weight.columns(panel); column++)
       searches[row].best[slot + column] = {
@@ -141,44 +142,44 @@ void rescore(std::vector<Search>& searches, const typename Lines::Math::Input* x
   });
 }
 
-template <class Lines>
+template <class Reader>
 std::vector<Search> search(const Tensor& x, const Packed& weight, const Sketch& sketch,
                            Allowed allowed, int64_t k) {
-  using Input = typename Lines::Math::Input;
+  using Input = typename Reader::Math::Input;
   const int64_t rows = x.rows(), panels = weight.panels(), padded = round_up(weight.inputs, kChunk);
   thread_local Scratch scratch;
-  Input* arranged;  // x, as `multiply` reads it
-  float* ceilings;  // [row][panel]
-  scratch.divide(Slice{arranged, rows * padded}, Slice{ceilings, rows * panels});
-  scan<Input>(ceilings, x, weight, sketch, allowed);
+  Input* arranged;      // x, as `multiply` reads it
+  float* upper_bounds;  // [row][panel]
+  scratch.divide(Slice{arranged, rows * padded}, Slice{upper_bounds, rows * panels});
+  scan<Input>(upper_bounds, x, weight, sketch, allowed);
 
-  // First compute the k panels with the highest ceilings. Their k-th best logit is the threshold.
+  // First compute the k panels with the highest bounds. Their k-th best logit is the threshold.
   const Rows inputs(x);
   std::vector<Search> searches(rows);
   parallel_for(rows, [&](int64_t row) {
     std::vector<float> spare;
     arrange_row(arranged + row * padded, 1, 0, inputs.read(row, spare), weight.inputs, padded);
-    const float* ceiling = ceilings + row * panels;
+    const float* upper = upper_bounds + row * panels;
     std::vector<int32_t>& chosen = searches[row].panels;
     chosen.resize(panels);
     std::iota(chosen.begin(), chosen.end(), 0);
     std::partial_sort(chosen.begin(), chosen.begin() + std::min(k, panels), chosen.end(),
-                      [&](int32_t a, int32_t b) { return ceiling[a] > ceiling[b]; });
+                      [&](int32_t a, int32_t b) { return upper[a] > upper[b]; });
     chosen.resize(std::min(k, panels));
   });
-  rescore<Lines>(searches, arranged, weight, allowed, k);
+  rescore<Reader>(searches, arranged, weight, allowed, k);
 
-  // Then compute every other panel whose ceiling reaches that threshold.
+  // Then compute every other panel whose upper bound reaches that threshold.
   parallel_for(rows, [&](int64_t row) {
-    float* ceiling = ceilings + row * panels;
+    float* upper = upper_bounds + row * panels;
     Search& search = searches[row];
-    for (const int32_t done : search.panels) ceiling[done] = NAN;
+    for (const int32_t done : search.panels) upper[done] = NAN;
     search.panels.clear();
-    const float last = search.best.back().value, bar = std::isnan(last) ? INFINITY : last;
+    const float last = search.best.back().value, threshold = std::isnan(last) ? INFINITY : last;
     for (int32_t panel = 0; panel < panels; panel++)
-      if (ceiling[panel] >= bar && allowed(row, panel)) search.panels.push_back(panel);
+      if (upper[panel] >= threshold && allowed(row, panel)) search.panels.push_back(panel);
   });
-  rescore<Lines>(searches, arranged, weight, allowed, k);
+  rescore<Reader>(searches, arranged, weight, allowed, k);
   return searches;
 }
 
@@ -199,9 +200,9 @@ void top_logits(const Output& values, const Output& ids, const Tensor& x, const 
   int32_t* best_ids = ids.dense<int32_t>();
   const Allowed bits{allowed.rank == 2 ? allowed.dense<int32_t>() : nullptr, weight.panels()};
   if (rows == 0) return;
-  weight.with_format([&]<class Lines>() {
+  weight.with_format([&]<class Reader>() {
     for (const Search& found :
-         search<Lines>(x, weight, Sketch(sketch.dense<uint8_t>(), weight), bits, k))
+         search<Reader>(x, weight, Sketch(sketch.dense<uint8_t>(), weight), bits, k))
       for (const Logit& logit : found.best) *best_values++ = logit.value, *best_ids++ = logit.id;
   });
 }

@@ -5,12 +5,12 @@
 
 namespace {
 
-template <class Lines>
+template <class Reader>
 void sketch_panel(const Sketch& sketch, const Packed& weight, int64_t panel) {
   Floats scale[kPanelVectors] = {}, inverse[kPanelVectors];
-  weight.panel<Lines>(panel).each(weight.lines(), [&](const auto& line) {
+  weight.panel<Reader>(panel).each(weight.slices(), [&](const auto& slice) {
     UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-      scale[v] = max_of(scale[v], max_of(abs_of(line.exact(0, v)), abs_of(line.exact(1, v))));
+      scale[v] = max_of(scale[v], max_of(abs_of(slice.exact(0, v)), abs_of(slice.exact(1, v))));
   });
   for (int v = 0; v < kPanelVectors; v++) {
     scale[v] = scale[v] / 127.f + 1e-30f;
@@ -19,12 +19,12 @@ void sketch_panel(const Sketch& sketch, const Packed& weight, int64_t panel) {
   using BytePairs = uint16_t __attribute__((vector_size(2 * kLanes)));
   Floats errors[kPanelVectors] = {}, squares[kPanelVectors] = {};
   int64_t index = 0;
-  weight.panel<Lines>(panel).each(weight.lines(), [&](const auto& line) {
-    uint8_t* next = sketch.line(panel, index++);
+  weight.panel<Reader>(panel).each(weight.slices(), [&](const auto& slice) {
+    uint8_t* next = sketch.slice(panel, index++);
     UNROLLED_FOR (int v = 0; v < kPanelVectors; v++, next += sizeof(BytePairs)) {
       Ints pair{};
       UNROLLED_FOR (int input = 0; input < 2; input++) {
-        const Floats exact = line.exact(input, v), steps = rounded(exact * inverse[v]);
+        const Floats exact = slice.exact(input, v), steps = rounded(exact * inverse[v]);
         const Floats error = exact - steps * scale[v];
         errors[v] = multiply_add(error, error, errors[v]);
         squares[v] = multiply_add(exact, exact, squares[v]);
@@ -51,9 +51,9 @@ void sketch_weight(const Output& sketch, const Tensor& packed) {
           "sketch_weight: the buffer has the wrong size");
   const Packed& weight = Packed::of(packed);
   const Sketch target(sketch.dense<uint8_t>(), weight);
-  weight.with_format([&]<class Lines>() {
+  weight.with_format([&]<class Reader>() {
     parallel_for(weight.panels(),
-                 [&](int64_t panel) { sketch_panel<Lines>(target, weight, panel); });
+                 [&](int64_t panel) { sketch_panel<Reader>(target, weight, panel); });
   });
 }
 REGISTER_HELPER(sketch_weight, Gil::kRelease);

@@ -2,7 +2,7 @@
 #pragma once
 #include "matmul/packed.h"
 
-using SketchLines = DealtLines<Line<int8_t>, kLineSize>;
+using SketchReader = InterleavedReader<KSlice<int8_t>, kSliceSize>;
 
 struct SketchHeader {
   float scale[kPanel];  // s
@@ -10,24 +10,24 @@ struct SketchHeader {
   float norm[kPanel];   // at least |w| and |s q|
 };
 
-// A view of the sketch's bytes: the streams of lines, then a header for each panel.
+// A view of the sketch's bytes: the streams of slices, then a header for each panel.
 // Only sketch_weight, which takes them as an Output, writes to it.
 struct Sketch {
   uint8_t* data;
-  int64_t lines, stride;
+  int64_t slices, stride;
 
   Sketch(const uint8_t* data, const Packed& weight)
       : data(const_cast<uint8_t*>(data)),
-        lines(weight.lines()),
-        stride(stream_stride(weight.panels() * lines * SketchLines::kStreamBytes)) {}
+        slices(weight.slices()),
+        stride(stream_stride(weight.panels() * slices * SketchReader::kStreamBytes)) {}
   int64_t header_offset(int64_t panel) const {
-    return SketchLines::kStreams * stride + panel * sizeof(SketchHeader);
+    return SketchReader::kStreams * stride + panel * sizeof(SketchHeader);
   }
   SketchHeader& header(int64_t panel) const {
     return *reinterpret_cast<SketchHeader*>(data + header_offset(panel));
   }
-  uint8_t* line(int64_t panel, int64_t index) const {
-    return data + SketchLines::offset_of(panel * lines + index, stride);
+  uint8_t* slice(int64_t panel, int64_t index) const {
+    return data + SketchReader::offset_of(panel * slices + index, stride);
   }
 };
 

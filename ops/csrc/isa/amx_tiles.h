@@ -1,5 +1,5 @@
 // AMX's tiles, each of up to 16 rows of 64 bytes. Tiles 0 to 3 hold sums, 4 and 5 hold rows of x,
-// and 6 and 7 hold the left and the right half of 16 lines.
+// and 6 and 7 hold the left and the right half of 16 slices.
 #pragma once
 #include <algorithm>
 #include <array>
@@ -15,7 +15,7 @@ struct alignas(64) TileConfig {
   uint8_t rows[16] = {};
 };
 
-// One for each number of rows. Tiles of just that height read and write nothing past them.
+// A config for each number of rows, so that tiles never read or write past the last row.
 constexpr auto kTileConfigs = [] {
   std::array<TileConfig, 32> configs;
   for (int rows = 1; rows <= 32; rows++) {
@@ -29,7 +29,7 @@ constexpr auto kTileConfigs = [] {
 // The sums of up to 32 rows and 32 columns. A thread has one set at a time. Strides are in bytes.
 class TileSums {
  public:
-  static constexpr int kMostRows = 32, kLines = 16, kLineBytes = 128;
+  static constexpr int kMostRows = 32, kSlices = 16, kSliceBytes = 128;
 
   void set_rows(int rows) {
     if (rows != rows_) configure(rows_ = rows);
@@ -61,14 +61,14 @@ class TileSums {
     _tile_stored(3, bytes + 16 * stride + 64, stride);
   }
 
-// Adds 64 bytes of each row of x, times kLines lines. A tile's number must be a literal.
+// Adds 64 bytes of each row of x, times kSlices slices. A tile's number must be a literal.
 #define DEFINE_PRODUCT(name, upper, lower)                                       \
-  void name(const void* x, int64_t stride, const void* lines) const {            \
-    expose(x), expose(lines);                                                    \
-    _tile_loadd(6, lines, kLineBytes);                                           \
+  void name(const void* x, int64_t stride, const void* slices) const {           \
+    expose(x), expose(slices);                                                   \
+    _tile_loadd(6, slices, kSliceBytes);                                         \
     _tile_stream_loadd(4, x, stride);                                            \
     upper(0, 4, 6);                                                              \
-    _tile_loadd(7, static_cast<const uint8_t*>(lines) + 64, kLineBytes);         \
+    _tile_loadd(7, static_cast<const uint8_t*>(slices) + 64, kSliceBytes);       \
     upper(1, 4, 7);                                                              \
     if (rows_ <= 16) return;                                                     \
     _tile_stream_loadd(5, static_cast<const uint8_t*>(x) + 16 * stride, stride); \
@@ -76,8 +76,8 @@ class TileSums {
     lower(3, 5, 7);                                                              \
   }
   DEFINE_PRODUCT(add_bf16, _tile_dpbf16ps, _tile_dpbf16ps)
-  DEFINE_PRODUCT(add_bytes, _tile_dpbsud, _tile_dpbsud)  // signed x, and unsigned lines
-  // Signed lines. x has the low bytes of 16 rows of int16, and then their high bytes.
+  DEFINE_PRODUCT(add_bytes, _tile_dpbsud, _tile_dpbsud)  // signed x, and unsigned slices
+  // Signed slices. x has the low bytes of 16 rows of int16, and then their high bytes.
   DEFINE_PRODUCT(add_split_int16, _tile_dpbusd, _tile_dpbssd)
 #undef DEFINE_PRODUCT
 
@@ -85,7 +85,7 @@ class TileSums {
   // GCC's tile instructions do not say which memory they use.
   static void expose(const void* memory) { asm volatile("" : : "r"(memory) : "memory"); }
 
-  // Other libraries may configure this thread's tiles too. Asking is far quicker than setting.
+  // Other libraries may configure this thread's tiles too. Checking is far quicker than setting.
   static void configure(int rows) {
     TileConfig current;
     _tile_storeconfig(&current);
@@ -101,18 +101,18 @@ class MatrixUnit {
  public:
   static constexpr int kLeastRows = 8, kMostRows = TileSums::kMostRows;
 
-  // dots = x, whose rows are `stride` apart, times `count` lines of four bytes for each of 32
-  // columns. Rows past `rows` may get any values. It may call `meanwhile` a few times, to give the
+  // dots = x, whose rows are `stride` apart, times `count` slices of four bytes for each of 32
+  // columns. Rows past `rows` may get any values. It may call `interleave` a few times, to give the
   // vector unit work.
   __attribute__((always_inline)) void multiply(int32_t (*dots)[32], const int8_t* x, int64_t stride,
-                                               int rows, const void* lines, int count,
-                                               const auto& meanwhile) {
+                                               int rows, const void* slices, int count,
+                                               const auto& interleave) {
     sums_.set_rows(rows);
     sums_.clear();
-    for (int line = 0; line < count; line += TileSums::kLines) {
-      sums_.add_bytes(x + 4 * line, stride,
-                      static_cast<const uint8_t*>(lines) + line * TileSums::kLineBytes);
-      meanwhile();
+    for (int slice = 0; slice < count; slice += TileSums::kSlices) {
+      sums_.add_bytes(x + 4 * slice, stride,
+                      static_cast<const uint8_t*>(slices) + slice * TileSums::kSliceBytes);
+      interleave();
     }
     sums_.store(dots, sizeof *dots);
   }

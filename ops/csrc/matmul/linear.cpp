@@ -5,9 +5,9 @@
 
 namespace {
 
-template <class Lines>
+template <class Reader>
 class PackedMatrix : public Matrix {
-  using Input = typename Lines::Math::Input;
+  using Input = typename Reader::Math::Input;
 
  public:
   explicit PackedMatrix(const Packed& weight)
@@ -17,9 +17,9 @@ class PackedMatrix : public Matrix {
     arrange_row(x.inputs<Input>(), x.rows, row, source, inputs, round_up(inputs, 32));
   }
 
-  void multiply(Grid result, Grid work, InputBlock x, int64_t panel,
+  void multiply(MatrixView result, MatrixView work, InputBlock x, int64_t panel,
                 ChunkRange range) const override {
-    weight_.multiply_range<Lines>(result, work, x.inputs<Input>(), x.rows, panel, range);
+    weight_.multiply_range<Reader>(result, work, x.inputs<Input>(), x.rows, panel, range);
   }
 
  private:
@@ -30,8 +30,8 @@ class PackedMatrix : public Matrix {
 
 std::unique_ptr<Matrix> packed_matrix(const Tensor& packed) {
   const Packed& weight = Packed::of(packed);
-  if (weight.is_bf16) return std::make_unique<PackedMatrix<CompactLines>>(weight);
-  return std::make_unique<PackedMatrix<FloatLines>>(weight);
+  if (weight.is_bf16) return std::make_unique<PackedMatrix<CompactReader>>(weight);
+  return std::make_unique<PackedMatrix<FloatReader>>(weight);
 }
 
 void linear(const Output& out, const Tensor& x, const Tensor& packed, const Tensor& bias) {

@@ -25,9 +25,9 @@ class Results {
       alignas(64) float sums[kMostBlockRows][kPanel];
       // Where it can, the product writes the result itself, so that stores overlap with arithmetic.
       const bool is_plain = (panel + 1) * kPanel <= outputs_ && !biases_;
-      const Grid result = result_at(blocks.first_row(block), panel), spare{sums[0], kPanel};
+      const MatrixView result = result_at(blocks.first_row(block), panel), spare{sums[0], kPanel};
       parts_.add_up(is_plain ? result : spare, blocks.height(block),
-                    [&](Grid target, Grid work, ChunkRange range) {
+                    [&](MatrixView target, MatrixView work, ChunkRange range) {
                       compute(target, work, block, panel, range);
                     });
       if (!is_plain) finish(result, spare, blocks.height(block), panel);
@@ -35,7 +35,7 @@ class Results {
   }
 
  private:
-  // Each part is a task, and the thread that ends a panel's last one adds them up.
+  // Each part is a task, and the thread that finishes a panel's last part adds them up.
   void fill_by_parts(const auto& blocks, const auto& compute) const {
     const uint32_t tiles = blocks.count() * panels_, parts = parts_.count();
     const int64_t size = blocks.height(0) * kPanel;
@@ -45,7 +45,7 @@ class Results {
     parallel_for(tiles * parts, [&](uint32_t task) {
       const uint32_t tile = task / parts, block = tile / panels_, panel = tile % panels_;
       const auto partial = [&](int part) {
-        return Grid{partials + (tile * parts + part) * size, kPanel};
+        return MatrixView{partials + (tile * parts + part) * size, kPanel};
       };
       compute(partial(task % parts), partial(task % parts), block, panel, parts_[task % parts]);
       if (ended[tile].fetch_add(1, std::memory_order_acq_rel) + 1 < parts) return;
@@ -55,11 +55,11 @@ class Results {
     });
   }
 
-  Grid result_at(int64_t row, int64_t panel) const {
+  MatrixView result_at(int64_t row, int64_t panel) const {
     return {values_ + row * outputs_ + panel * kPanel, outputs_};
   }
 
-  void finish(Grid result, Grid sums, int rows, int64_t panel) const {
+  void finish(MatrixView result, MatrixView sums, int rows, int64_t panel) const {
     const int columns = std::min<int64_t>(kPanel, outputs_ - panel * kPanel);
     for (int row = 0; row < rows; row++)
       for (int i = 0; i < columns; i += kLanes) {
@@ -96,7 +96,7 @@ void apply_matrix(const Output& out, const Tensor& x, const Matrix& matrix, cons
     const int64_t block = row / blocks.height(0);
     matrix.set_row(input(block), row - blocks.first_row(block), source.read(row, spare));
   });
-  results.fill(blocks, [&](Grid result, Grid work, int64_t block, int64_t panel, ChunkRange range) {
-    matrix.multiply(result, work, input(block), panel, range);
-  });
+  results.fill(
+      blocks, [&](MatrixView result, MatrixView work, int64_t block, int64_t panel,
+                  ChunkRange range) { matrix.multiply(result, work, input(block), panel, range); });
 }

@@ -30,7 +30,7 @@ class Matrix {
 
   virtual void set_row(InputBlock x, int row, const float* source) const = 0;
   // result[rows][kPanel] = x times a panel, over a range of chunks. `work` holds partial sums.
-  virtual void multiply(Grid result, Grid work, InputBlock x, int64_t panel,
+  virtual void multiply(MatrixView result, MatrixView work, InputBlock x, int64_t panel,
                         ChunkRange range) const = 0;
 };
 

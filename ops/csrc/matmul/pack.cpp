@@ -14,24 +14,25 @@ Packed describe(const Tensor& weight) {
   return {Packed::kMagic, weight.shape[0], weight.shape[1], weight.holds<Bf16>()};
 }
 
-int64_t notes_capacity(const Packed& packed) {
-  return CompactLines::notes_bytes(packed.lines()) + packed.lines() / 2 * kLineSize;
+int64_t metadata_capacity(const Packed& packed) {
+  return CompactReader::metadata_bytes(packed.slices()) + packed.slices() / 2 * kSliceSize;
 }
 
-// Transposes a panel's rows into lines. Padding columns repeat the last row, so they compress too.
+// Transposes a panel's rows into slices. Padding columns repeat the last row, so they compress too.
 template <class Stored>
-void gather_lines(Stored* lines, const Stored* weight, const Packed& packed, int64_t panel) {
+void gather_slices(Stored* slices, const Stored* weight, const Packed& packed, int64_t panel) {
   const int64_t pairs = packed.inputs / 2;
-  std::fill(lines + pairs * kLineSize, lines + packed.lines() * kLineSize, Stored{});
+  std::fill(slices + pairs * kSliceSize, slices + packed.slices() * kSliceSize, Stored{});
   for (int64_t start = 0; start <= pairs; start += 64)
     for (int column = 0; column < kPanel; column++) {
       const Stored* row =
           weight + std::min(panel * kPanel + column, packed.outputs - 1) * packed.inputs;
-      for (int64_t line = start; line < std::min(start + 64, pairs); line++)
+      for (int64_t slice = start; slice < std::min(start + 64, pairs); slice++)
         UNROLLED_FOR (int input = 0; input < 2; input++)
-          lines[line * kLineSize + Line<Stored>::index(column, input)] = row[2 * line + input];
+          slices[slice * kSliceSize + KSlice<Stored>::index(column, input)] =
+              row[2 * slice + input];
       if (packed.inputs % 2)
-        lines[pairs * kLineSize + Line<Stored>::index(column, 0)] = row[2 * pairs];
+        slices[pairs * kSliceSize + KSlice<Stored>::index(column, 0)] = row[2 * pairs];
     }
 }
 
@@ -47,18 +48,18 @@ uint8_t choose_base(const Bf16* weights, int64_t count) {
   return best;
 }
 
-// Splits a line into its low and its high bytes, in the order of `zipped_slot`.
-void split_line(const Bf16* line, uint8_t* __restrict low, uint8_t* __restrict high) {
-  Bf16 ordered[kLineSize];
-  UNROLLED_FOR (int i = 0; i < kLineSize; i += 8)
-    std::copy_n(line + i, 8, ordered + zipped_slot(i));
-  for (int i = 0; i < kLineSize; i++) low[i] = ordered[i], high[i] = ordered[i] >> 8;
+// Splits a slice into its low and its high bytes, in the order of `zipped_slot`.
+void split_slice(const Bf16* slice, uint8_t* __restrict low, uint8_t* __restrict high) {
+  Bf16 ordered[kSliceSize];
+  UNROLLED_FOR (int i = 0; i < kSliceSize; i += 8)
+    std::copy_n(slice + i, 8, ordered + zipped_slot(i));
+  for (int i = 0; i < kSliceSize; i++) low[i] = ordered[i], high[i] = ordered[i] >> 8;
 }
 
 // Returns false if a weight lies outside the window.
-bool to_nibbles(uint8_t* __restrict target, const uint8_t (&high)[2][kLineSize], uint8_t base) {
+bool to_nibbles(uint8_t* __restrict target, const uint8_t (&high)[2][kSliceSize], uint8_t base) {
   uint8_t offsets_seen = 0;
-  for (int i = 0; i < kLineSize; i++) {
+  for (int i = 0; i < kSliceSize; i++) {
     const uint8_t first = (high[0][i] & 127) - base, second = (high[1][i] & 127) - base;
     target[i] = first | (high[0][i] >> 7 << 3) | second << 4 | (high[1][i] & 128);
     offsets_seen |= first | second;
@@ -66,29 +67,29 @@ bool to_nibbles(uint8_t* __restrict target, const uint8_t (&high)[2][kLineSize],
   return offsets_seen < 8;
 }
 
-// Both overloads write a panel's part of the streams, and return how many bytes of `notes` it
+// Both overloads write a panel's part of the streams, and return how many bytes of `metadata` it
 // needs.
-int64_t encode_panel(uint8_t* streams, int64_t stride, uint8_t* notes, const Bf16* lines,
+int64_t encode_panel(uint8_t* streams, int64_t stride, uint8_t* metadata, const Bf16* slices,
                      int64_t count) {
-  uint8_t* spill = std::fill_n(notes, CompactLines::notes_bytes(count), 0);
-  const uint8_t base = notes[0] = choose_base(lines, count * kLineSize);
-  for (int64_t pair = 0; pair < count / 2; pair++, streams += kLineSize) {
-    uint8_t high[2][kLineSize];
+  uint8_t* spill = std::fill_n(metadata, CompactReader::metadata_bytes(count), 0);
+  const uint8_t base = metadata[0] = choose_base(slices, count * kSliceSize);
+  for (int64_t pair = 0; pair < count / 2; pair++, streams += kSliceSize) {
+    uint8_t high[2][kSliceSize];
     for (int i = 0; i < 2; i++)
-      split_line(lines + (2 * pair + i) * kLineSize, streams + i * stride, high[i]);
+      split_slice(slices + (2 * pair + i) * kSliceSize, streams + i * stride, high[i]);
     if (to_nibbles(streams + 2 * stride, high, base)) continue;
-    notes[8 + pair / 8] |= 1 << pair % 8;
-    std::copy_n(high[0], kLineSize, streams + 2 * stride);
-    spill = std::copy_n(high[1], kLineSize, spill);
+    metadata[8 + pair / 8] |= 1 << pair % 8;
+    std::copy_n(high[0], kSliceSize, streams + 2 * stride);
+    spill = std::copy_n(high[1], kSliceSize, spill);
   }
-  return spill - notes;
+  return spill - metadata;
 }
 
-int64_t encode_panel(uint8_t* streams, int64_t stride, uint8_t*, const float* lines,
+int64_t encode_panel(uint8_t* streams, int64_t stride, uint8_t*, const float* slices,
                      int64_t count) {
-  for (int64_t line = 0; line < count; line++)
-    std::memcpy(streams + FloatLines::offset_of(line, stride), lines + line * kLineSize,
-                kLineSize * sizeof(float));
+  for (int64_t slice = 0; slice < count; slice++)
+    std::memcpy(streams + FloatReader::offset_of(slice, stride), slices + slice * kSliceSize,
+                kSliceSize * sizeof(float));
   return 0;
 }
 
@@ -98,16 +99,16 @@ int64_t pack_panels(uint8_t* target, const Stored* weight, const Packed& packed)
   int64_t end = packed.streams_end();
 #pragma omp parallel
   {
-    std::vector<Stored> lines(packed.lines() * kLineSize);
-    std::vector<uint8_t> notes(notes_capacity(packed));
+    std::vector<Stored> slices(packed.slices() * kSliceSize);
+    std::vector<uint8_t> metadata(metadata_capacity(packed));
 #pragma omp for schedule(static)
     for (int64_t panel = 0; panel < packed.panels(); panel++) {
-      gather_lines(lines.data(), weight, packed, panel);
+      gather_slices(slices.data(), weight, packed, panel);
       const int64_t size = encode_panel(target + packed.panel_offset(panel), packed.stride(),
-                                        notes.data(), lines.data(), packed.lines());
+                                        metadata.data(), slices.data(), packed.slices());
 #pragma omp critical
       offsets[panel] = std::exchange(end, end + size);
-      std::memcpy(target + offsets[panel], notes.data(), size);
+      std::memcpy(target + offsets[panel], metadata.data(), size);
     }
   }
   return end;
@@ -118,7 +119,7 @@ int64_t pack_panels(uint8_t* target, const Stored* weight, const Packed& packed)
 // The most bytes that pack_weight can write.
 int64_t packed_capacity(const Tensor& weight) {
   const Packed packed = describe(weight);
-  return packed.streams_end() + (packed.is_bf16 ? packed.panels() * notes_capacity(packed) : 0);
+  return packed.streams_end() + (packed.is_bf16 ? packed.panels() * metadata_capacity(packed) : 0);
 }
 REGISTER_HELPER(packed_capacity, Gil::kKeep);
 
@@ -141,13 +142,13 @@ void unpack_rows(const Output& out, const Tensor& packed, const Tensor& ids) {
           "unpack_rows: shapes do not agree");
   const int32_t* id = checked_ids(ids, weight.outputs);
   float* results = out.dense<float>();
-  weight.with_format([&]<class Lines>() {
+  weight.with_format([&]<class Reader>() {
     parallel_for(count, [&](int64_t i) {
       const int column = id[i] % kPanel;
       float *next = results + i * weight.inputs, *end = next + weight.inputs;
-      weight.panel<Lines>(id[i] / kPanel).each(weight.lines(), [&](const auto& line) {
+      weight.panel<Reader>(id[i] / kPanel).each(weight.slices(), [&](const auto& slice) {
         for (int input = 0; input < 2 && next < end; input++)
-          *next++ = line.exact(input, column / kLanes)[column % kLanes];
+          *next++ = slice.exact(input, column / kLanes)[column % kLanes];
       });
     });
   });

@@ -3,14 +3,14 @@
 // Inputs are broadcast across a panel's columns, so each result is one running sum in input order.
 // Its bits cannot depend on the number of rows, the tiling or the threads. tiles.h has AMX's order.
 #pragma once
-#include "matmul/lines.h"
+#include "matmul/panel.h"
 #include "matmul/tiles.h"
 
 constexpr int kChunk = 256;  // inputs taken at a time, to stay in the L1 cache
-constexpr int kChunkLines = kChunk / 2;
+constexpr int kChunkSlices = kChunk / 2;
 
 // A view of a row-major matrix. The default one reads as all zeros.
-struct Grid {
+struct MatrixView {
   alignas(64) static inline float zeros[kPanel];
   float* values = zeros;
   int64_t stride = 0;
@@ -19,7 +19,7 @@ struct Grid {
 
 // Where a product reads the initial values of its sums, and where it writes the final ones.
 struct Sums {
-  Grid source, target;
+  MatrixView source, target;
   Floats first(int row, int column) const { return load(source.at(row, column)); }
   void save(int row, int column, Floats sums) const { store(target.at(row, column), sums); }
 };
@@ -64,171 +64,174 @@ ALWAYS_INLINE inline void with_rows(int rows, const auto& run) {
     with_rows<Most - 1, Least>(rows, run);
 }
 
-// With few rows, memory bandwidth is the limit, so each line is used as soon as it is loaded.
-template <int Rows, class Lines, class Math = typename Lines::Math>
-void multiply_direct(const auto& sums, const typename Math::Input* x, Lines& source, int count) {
+// With few rows, memory bandwidth is the limit, so each slice is used as soon as it is loaded.
+template <int Rows, class Reader, class Math = typename Reader::Math>
+void multiply_direct(const auto& sums, const typename Math::Input* x, Reader& source, int count) {
   Tile<Math, Rows, kPanelVectors> tile(sums, 0, 0);
-  Lines lines = source;  // a copy stays in registers
-  lines.each(count, [&](const auto& line) ALWAYS_INLINE {
+  Reader slices = source;  // a copy stays in registers
+  slices.each(count, [&](const auto& slice) ALWAYS_INLINE {
     UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, x += tile.kStepInputs)
-      tile.step(x, [&](int v) ALWAYS_INLINE { return line.operand(step, v); });
+      tile.step(x, [&](int v) ALWAYS_INLINE { return slice.operand(step, v); });
   });
-  source = lines;
+  source = slices;
   tile.save(sums);
 }
 
-// With a few more rows, only the sums of half a panel fit in registers, so the lines are read
-// twice. Each pass decodes its own columns, and prefetches half of the next lines. Returns those.
-template <int Rows, int Half, class Lines, class Math = typename Lines::Math>
-__attribute__((noinline)) Lines multiply_half(const auto& sums, const typename Math::Input* x,
-                                              Lines lines, int count) {
+// With a few more rows, only the sums of half a panel fit in registers, so the slices are read
+// twice. Each pass decodes its own columns, and prefetches half of the next slices. Returns those.
+template <int Rows, int Half, class Reader, class Math = typename Reader::Math>
+__attribute__((noinline)) Reader multiply_half(const auto& sums, const typename Math::Input* x,
+                                               Reader slices, int count) {
   constexpr int kVectors = kPanelVectors / 2, kFirst = Half * kVectors;
   Tile<Math, Rows, kVectors> tile(sums, 0, kFirst * kLanes);
-  auto ahead = lines.upcoming();
-  ahead.next += count * Lines::kStreamBytes * (2 + Half) / 2;
+  auto ahead = slices.upcoming();
+  ahead.next += count * Reader::kStreamBytes * (2 + Half) / 2;
   unsigned done = 0;
-  lines.each(count, [&](const auto& line) ALWAYS_INLINE {
-    if (done++ % 2 == 0) ahead.prefetch(0), ahead.next += Lines::kStreamBytes;
+  slices.each(count, [&](const auto& slice) ALWAYS_INLINE {
+    if (done++ % 2 == 0) ahead.prefetch(0), ahead.next += Reader::kStreamBytes;
     UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, x += tile.kStepInputs)
-      tile.step(x, [&](int v) ALWAYS_INLINE { return line.operand(step, kFirst + v); });
+      tile.step(x, [&](int v) ALWAYS_INLINE { return slice.operand(step, kFirst + v); });
   });
   tile.save(sums);
-  return lines;
+  return slices;
 }
 
-// A strip is a decoded copy of two vectors' width of a panel. It has one of the next two formats.
+// A micro-panel is a decoded part of a panel, two vectors wide, in one of the next two formats.
 // This one holds the operand of every step, ready for use.
 template <class Math>
 struct ReadyOperands {
   static constexpr int kSlots = Math::kSteps;
-  static Floats keep(const auto& line, int slot, int vector) { return line.operand(slot, vector); }
+  static Floats keep(const auto& slice, int slot, int vector) {
+    return slice.operand(slot, vector);
+  }
   static Floats operand(const Floats* slots, int step) { return slots[2 * step]; }
 };
 
 // This one holds bfloat16 pairs, which each tile widens. That is cheaper when the tiles are few.
 struct Bf16Pairs {
   static constexpr int kSlots = 1;
-  static Floats keep(const auto& line, int, int vector) { return Floats(line.pairs[vector]); }
+  static Floats keep(const auto& slice, int, int vector) { return Floats(slice.pairs[vector]); }
   // `volatile` makes each step load the pairs again, as a tile has no registers to keep them in.
   static Floats operand(const volatile Floats* slots, int step) {
     return Bf16Math::operand(Words(*slots), step);
   }
 };
 
-constexpr int kStrips = kPanelVectors / 2;
-constexpr int kLinesPerFetch = 4;
+constexpr int kMicroPanels = kPanelVectors / 2;
+constexpr int kSlicesPerFetch = 4;
 
-// Multiplies one tile's rows by a strip, [line][slot][2], and prefetches its share of `ahead`.
-template <class Math, class Strip, int Rows, int StreamCount>
+// Multiplies one tile's rows by a micro-panel, [slice][slot][2], and prefetches part of `ahead`.
+template <class Math, class MicroPanel, int Rows, int StreamCount>
 __attribute__((noinline)) void multiply_tile(const auto& sums, int top, int left,
-                                             const typename Math::Input* x, const Floats* strip,
-                                             int count, Streams<StreamCount> ahead,
-                                             int ahead_step) {
+                                             const typename Math::Input* x,
+                                             const Floats* micro_panel, int count,
+                                             Streams<StreamCount> ahead, int ahead_step) {
   Tile<Math, Rows, 2> tile(sums, top, left);
-  const auto take_line = [&]() ALWAYS_INLINE {
+  const auto take_slice = [&]() ALWAYS_INLINE {
     UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, x += tile.kStepInputs)
-      tile.step(x, [&](int v) ALWAYS_INLINE { return Strip::operand(strip + v, step); });
-    strip += 2 * Strip::kSlots;
+      tile.step(x, [&](int v) ALWAYS_INLINE { return MicroPanel::operand(micro_panel + v, step); });
+    micro_panel += 2 * MicroPanel::kSlots;
   };
-  for (; count >= kLinesPerFetch; count -= kLinesPerFetch, ahead.next += ahead_step) {
+  for (; count >= kSlicesPerFetch; count -= kSlicesPerFetch, ahead.next += ahead_step) {
     ahead.prefetch(0);
-    UNROLLED_FOR (int line = 0; line < kLinesPerFetch; line++) take_line();
+    UNROLLED_FOR (int slice = 0; slice < kSlicesPerFetch; slice++) take_slice();
   }
-  for (; count > 0; count--) take_line();
+  for (; count > 0; count--) take_slice();
   tile.save(sums);
 }
 
-// With many rows, arithmetic is the limit. So the lines are decoded once, into strips, and the next
-// lines are prefetched while these are used. The first DirectRows rows are computed during the
-// decoding, which is faster on instruction sets where one strip covers a whole panel.
-template <class Strip, int DirectRows, class Lines, class Math = typename Lines::Math>
-void multiply_staged(const auto& sums, const typename Math::Input* x, int rows, Lines& source,
+// With many rows, arithmetic is the limit. So the slices are decoded once, into micro-panels, and
+// the next slices are prefetched while these are used. The first DirectRows rows are computed
+// during the decoding, which is faster on instruction sets where one micro-panel covers a whole
+// panel.
+template <class MicroPanel, int DirectRows, class Reader, class Math = typename Reader::Math>
+void multiply_staged(const auto& sums, const typename Math::Input* x, int rows, Reader& source,
                      int count) {
-  Floats strips[kStrips][kChunkLines * Strip::kSlots * 2];
+  Floats micro_panels[kMicroPanels][kChunkSlices * MicroPanel::kSlots * 2];
   const int rest = rows - DirectRows, tiles = ceil_div(rest, kTileRows);
   const int taller = rest % tiles, least = rest / tiles;
   const int ahead_step =
-      ceil_div(Lines::kStreamBytes * kLinesPerFetch, tiles * kStrips + (DirectRows > 0));
-  Lines lines = source;
-  auto early = lines.upcoming();
-  early.next += count * Lines::kStreamBytes;
+      ceil_div(Reader::kStreamBytes * kSlicesPerFetch, tiles * kMicroPanels + (DirectRows > 0));
+  Reader slices = source;
+  auto early = slices.upcoming();
+  early.next += count * Reader::kStreamBytes;
   Tile<Math, DirectRows, kPanelVectors> direct(sums, 0, 0);
   const auto* inputs = x;
   unsigned filled = 0;
-  lines.each(count, [&](const auto& line) ALWAYS_INLINE {
-    if (DirectRows && filled % (2 * Strip::kSlots * kLinesPerFetch) == 0)
+  slices.each(count, [&](const auto& slice) ALWAYS_INLINE {
+    if (DirectRows && filled % (2 * MicroPanel::kSlots * kSlicesPerFetch) == 0)
       early.prefetch(0), early.next += ahead_step;
-    UNROLLED_FOR (int slot = 0; slot < Strip::kSlots; slot++, filled += 2)
+    UNROLLED_FOR (int slot = 0; slot < MicroPanel::kSlots; slot++, filled += 2)
       UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-        strips[v / 2][filled + v % 2] = Strip::keep(line, slot, v);
+        micro_panels[v / 2][filled + v % 2] = MicroPanel::keep(slice, slot, v);
     UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, inputs += direct.kStepInputs)
-      direct.step(inputs, [&](int v) ALWAYS_INLINE { return line.operand(step, v); });
+      direct.step(inputs, [&](int v) ALWAYS_INLINE { return slice.operand(step, v); });
   });
-  source = lines;
+  source = slices;
   direct.save(sums);
 
-  auto ahead = lines.upcoming();
-  if (DirectRows) ahead.next += ahead_step * count / kLinesPerFetch;
-  for (int strip = 0; strip < kStrips; strip++)
+  auto ahead = slices.upcoming();
+  if (DirectRows) ahead.next += ahead_step * count / kSlicesPerFetch;
+  for (int micro_panel = 0; micro_panel < kMicroPanels; micro_panel++)
     for (int tile = 0, row = DirectRows; tile < tiles; tile++) {
       const int height = least + (tile < taller);
       with_rows<kTileRows>(height, [&]<int Rows>() {
-        multiply_tile<Math, Strip, Rows>(sums, row, strip * 2 * kLanes, x + row * kChunk,
-                                         strips[strip], count, ahead, ahead_step);
+        multiply_tile<Math, MicroPanel, Rows>(sums, row, micro_panel * 2 * kLanes, x + row * kChunk,
+                                              micro_panels[micro_panel], count, ahead, ahead_step);
       });
       row += height;
-      ahead.next += ahead_step * count / kLinesPerFetch;
+      ahead.next += ahead_step * count / kSlicesPerFetch;
     }
 }
 
-// Multiplies one chunk of x, [rows][kChunk], by the next `count` lines of a panel.
+// Multiplies one chunk of x, [rows][kChunk], by the next `count` slices of a panel.
 // `sums` may be of any type that has the methods of Sums.
-template <class Lines>
-ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Lines::Math::Input* x,
-                                         int rows, Lines& lines, int count) {
-  using Ready = ReadyOperands<typename Lines::Math>;
+template <class Reader>
+ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Reader::Math::Input* x,
+                                         int rows, Reader& slices, int count) {
+  using Ready = ReadyOperands<typename Reader::Math>;
   using FewTiles =
-      std::conditional_t<std::is_same_v<typename Lines::Each, Line<Bf16>>, Bf16Pairs, Ready>;
+      std::conditional_t<std::is_same_v<typename Reader::Each, KSlice<Bf16>>, Bf16Pairs, Ready>;
 #ifdef CORELM_TILES
-  if constexpr (std::is_same_v<typename Lines::Math, Int16Math>)
-    if (rows >= kLeastInt16TileRows && count > TileSums::kLines)
-      return multiply_on_tiles<kChunk>(sums, x, rows, lines, count);
+  if constexpr (std::is_same_v<typename Reader::Math, Int16Math>)
+    if (rows >= kLeastInt16TileRows && count > TileSums::kSlices)
+      return multiply_on_tiles<kChunk>(sums, x, rows, slices, count);
 #endif
-  if constexpr (kStrips == 2) {
+  if constexpr (kMicroPanels == 2) {
     // Widening bfloat16 takes the registers of two rows.
     constexpr int kMost = std::is_same_v<FewTiles, Bf16Pairs> ? kTileRows - 2 : kTileRows;
     if (rows > kDirectRows && rows <= kMost)
       return with_rows<kMost, kDirectRows + 1>(rows, [&]<int Rows>() ALWAYS_INLINE {
-        multiply_half<Rows, 0>(sums, x, lines, count);
-        lines = multiply_half<Rows, 1>(sums, x, lines, count);
+        multiply_half<Rows, 0>(sums, x, slices, count);
+        slices = multiply_half<Rows, 1>(sums, x, slices, count);
       });
   }
   if (rows <= kDirectRows)
     with_rows<kDirectRows>(
-        rows, [&]<int Rows>() ALWAYS_INLINE { multiply_direct<Rows>(sums, x, lines, count); });
+        rows, [&]<int Rows>() ALWAYS_INLINE { multiply_direct<Rows>(sums, x, slices, count); });
   else if (rows <= 3 * kTileRows)
-    multiply_staged<FewTiles, kStrips == 1 ? kDirectRows : 0>(sums, x, rows, lines, count);
+    multiply_staged<FewTiles, kMicroPanels == 1 ? kDirectRows : 0>(sums, x, rows, slices, count);
   else
-    multiply_staged<Ready, 0>(sums, x, rows, lines, count);
+    multiply_staged<Ready, 0>(sums, x, rows, slices, count);
 }
 
 #ifdef CORELM_TILES
-template <class Lines>
-  requires std::is_same_v<typename Lines::Math, Bf16Math>
-ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Lines::Math::Input* x,
-                                         int rows, Lines& lines, int count) {
-  multiply_on_tiles<kChunk>(sums, x, rows, lines, count);
+template <class Reader>
+  requires std::is_same_v<typename Reader::Math, Bf16Math>
+ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Reader::Math::Input* x,
+                                         int rows, Reader& slices, int count) {
+  multiply_on_tiles<kChunk>(sums, x, rows, slices, count);
 }
 #endif
 
-// result[rows][kPanel] = x, which is [chunk][rows][kChunk], times the next `count` lines.
+// result[rows][kPanel] = x, which is [chunk][rows][kChunk], times the next `count` slices.
 // `work` holds the partial sums between chunks.
-template <class Lines>
-void multiply(Grid result, Grid work, const typename Lines::Math::Input* x, int rows, Lines& lines,
-              int count) {
-  for (int done = 0; done < count; done += kChunkLines, x += rows * kChunk)
-    multiply_chunk(Sums{done ? work : Grid{}, done + kChunkLines < count ? work : result}, x, rows,
-                   lines, std::min(count - done, kChunkLines));
+template <class Reader>
+void multiply(MatrixView result, MatrixView work, const typename Reader::Math::Input* x, int rows,
+              Reader& slices, int count) {
+  for (int done = 0; done < count; done += kChunkSlices, x += rows * kChunk)
+    multiply_chunk(Sums{done ? work : MatrixView{}, done + kChunkSlices < count ? work : result}, x,
+                   rows, slices, std::min(count - done, kChunkSlices));
 }
 
 template <class Input>

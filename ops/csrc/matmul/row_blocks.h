@@ -54,8 +54,8 @@ struct ChunkRange {
   int64_t first, end;
 
   // Where one of these chunks finds and leaves its sums.
-  Sums sums(int64_t chunk, Grid work, Grid result) const {
-    return {chunk > first ? work : Grid{}, chunk + 1 < end ? work : result};
+  Sums sums(int64_t chunk, MatrixView work, MatrixView result) const {
+    return {chunk > first ? work : MatrixView{}, chunk + 1 < end ? work : result};
   }
 };
 
@@ -76,16 +76,16 @@ class InputParts {
   }
 
   // total[rows][kPanel] = the sum of compute(result, work, range) over all parts.
-  void add_up(Grid total, int rows, const auto& compute) const {
+  void add_up(MatrixView total, int rows, const auto& compute) const {
     alignas(64) float sums[kMostBlockRows][kPanel];
-    const Grid work{sums[0], kPanel};
+    const MatrixView work{sums[0], kPanel};
     for (uint32_t part = 0; part < count_; part++) {
       compute(part ? work : total, work, (*this)[part]);
       if (part) add(total, work, rows);
     }
   }
 
-  static void add(Grid total, Grid part, int rows) {
+  static void add(MatrixView total, MatrixView part, int rows) {
     for (int row = 0; row < rows; row++)
       UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes)
         store(total.at(row, i), load(total.at(row, i)) + load(part.at(row, i)));

@@ -17,7 +17,7 @@ void rotate(float* __restrict out, const float* x, const float* cos_sin, int64_t
 }  // namespace
 
 // x is [tokens, heads, head_size] or [tokens, heads * head_size]. The first `short_rows` of the
-// table serve the texts that have at most so many tokens, and the rest serve the others.
+// table are for sequences of at most that many tokens, and the rest are for longer ones.
 void rotary_embedding(const Output& out, const Tensor& x, const Tensor& positions,
                       const Tensor& text_lengths, const Tensor& cos_sin, int64_t short_rows,
                       int64_t head_size, bool neox) {

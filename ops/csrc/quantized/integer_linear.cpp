@@ -18,13 +18,13 @@ constexpr bool kMultipliesNibbles = true;
 namespace {
 
 ALWAYS_INLINE inline void multiply_bytes(const ScaledSums& sums, const int8_t* x, int rows,
-                                         auto& lines, int count) {
+                                         auto& slices, int count) {
 #ifdef CORELM_MATRIX_UNIT
   if (rows >= MatrixUnit::kLeastRows) {
     DecodedChunk decoded;
     Bytes* next = decoded[0];
-    lines.each(count, [&](const ByteLine& line) ALWAYS_INLINE {
-      UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) *next++ = Bytes(line.operand(0, v));
+    slices.each(count, [&](const ByteSlice& slice) ALWAYS_INLINE {
+      UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) *next++ = Bytes(slice.operand(0, v));
     });
     Floats scales[kPanelVectors];
     std::memcpy(scales, sums.scales, sizeof scales);
@@ -37,14 +37,14 @@ ALWAYS_INLINE inline void multiply_bytes(const ScaledSums& sums, const int8_t* x
                   multiply_add(whole, scales[v] * own.step, sums.first(row, v * kLanes)));
       }
     };
-    return multiply_on_matrix_unit(x, rows, decoded, count, lines.upcoming(),
-                                   count * lines.kStreamBytes, finish);
+    return multiply_on_matrix_unit(x, rows, decoded, count, slices.upcoming(),
+                                   count * slices.kStreamBytes, finish);
   }
 #endif
-  if constexpr (kMultipliesNibbles && std::is_same_v<decltype(lines), Int4Lines&>)
-    multiply_nibbles(sums, x, rows, lines, count);
+  if constexpr (kMultipliesNibbles && std::is_same_v<decltype(slices), Int4Reader&>)
+    multiply_nibbles(sums, x, rows, slices, count);
   else
-    multiply_chunk(sums, x, rows, lines, count);
+    multiply_chunk(sums, x, rows, slices, count);
 }
 
 class IntegerMatrix : public Matrix {
@@ -72,23 +72,24 @@ class IntegerMatrix : public Matrix {
     }
   }
 
-  void multiply(Grid result, Grid work, InputBlock x, int64_t panel,
+  void multiply(MatrixView result, MatrixView work, InputBlock x, int64_t panel,
                 ChunkRange range) const override {
-    const auto run = [&](auto lines) {
-      lines.streams.next += range.first * kChunk / 4 * lines.kStreamBytes;
+    const auto run = [&](auto slices) {
+      slices.streams.next += range.first * kChunk / 4 * slices.kStreamBytes;
       for (int64_t chunk = range.first; chunk < range.end; chunk++) {
         const ScaledSums sums{range.sums(chunk, work, result), terms(x, chunk),
                               weight_.scales_of(panel, chunk)};
         prefetch<kUnitBytes>(sums.scales + kPanel);
-        multiply_bytes(sums, x.inputs<int8_t>(chunk), x.rows, lines, weight_.chunk_size(chunk) / 4);
+        multiply_bytes(sums, x.inputs<int8_t>(chunk), x.rows, slices,
+                       weight_.chunk_size(chunk) / 4);
       }
     };
-    const Streams<Int8Lines::kStreams> streams{weight_.codes_of(panel), weight_.stride};
+    const Streams<Int8Reader::kStreams> streams{weight_.codes_of(panel), weight_.stride};
     if (weight_.groups)
-      run(Int4Lines{streams,
-                    weight_.groups_of(panel) + range.first * kChunk / kRotation * kUnitBytes});
+      run(Int4Reader{streams,
+                     weight_.groups_of(panel) + range.first * kChunk / kRotation * kUnitBytes});
     else
-      run(Int8Lines{streams});
+      run(Int8Reader{streams});
   }
 
  private:

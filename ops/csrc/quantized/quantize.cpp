@@ -56,7 +56,7 @@ void write_codes(const Quantized& target, int64_t panel, int vector, int64_t sta
                  const Floats* bytes) {
   const auto write_unit = [&](int64_t unit, Words quads) {
     store(
-        target.codes_of(panel) + Int8Lines::offset_of(unit, target.stride) + vector * sizeof quads,
+        target.codes_of(panel) + Int8Reader::offset_of(unit, target.stride) + vector * sizeof quads,
         quads);
   };
   if (!target.groups) {
@@ -127,5 +127,5 @@ void quantize_weight(const Output& codes, const Output& groups, const Output& sc
 }
 REGISTER_HELPER(quantize_weight, Gil::kRelease);
 
-// Python allocates the codes, so it needs the distance between their streams (lines.h).
+// Python allocates the codes, so it needs the distance between their streams (panel.h).
 REGISTER_HELPER(stream_stride, Gil::kKeep);

@@ -1,11 +1,11 @@
 // A weight matrix in 8 or 4 bits. ops/formats/quantized.py reads the same tensors in torch.
 //
 // Each row is divided by `balance`, padded and rotated. Then each chunk of 256 inputs has a scale,
-// and each weight a byte: weight = scale * (byte - 128). A line holds four inputs of each column.
+// and each weight a byte: weight = scale * (byte - 128). A slice holds four inputs of each column.
 // int4 is a way to store those bytes: byte = low + step * nibble, in groups of 32 inputs.
 //
 //   codes   [4 streams][panel][unit][column][4], and a stream may end in padding.
-//           A unit is one line of int8, or two lines of int4.
+//           A unit is one slice of int8, or two slices of int4.
 //   groups  [panel][inputs / 64][column][step, low, step, low], empty for int8
 //   scales  [panel][chunk][column]
 #pragma once
@@ -25,27 +25,27 @@ struct ByteMath {
   }
 };
 
-struct ByteLine {
+struct ByteSlice {
   using Math = ByteMath;
   Bytes quads[kPanelVectors];
-  static ByteLine at(const void* start, const void* = nullptr) {
-    ByteLine line;
+  static ByteSlice at(const void* start, const void* = nullptr) {
+    ByteSlice slice;
     UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-      line.quads[v] = load<Bytes>(static_cast<const Bytes*>(start) + v);
-    return line;
+      slice.quads[v] = load<Bytes>(static_cast<const Bytes*>(start) + v);
+    return slice;
   }
   Floats operand(int, int vector) const {
     return Floats(kSignedBytes ? quads[vector] ^ 128 : quads[vector]);
   }
 };
 
-using Int8Lines = DealtLines<ByteLine, kUnitBytes>;
+using Int8Reader = InterleavedReader<ByteSlice, kUnitBytes>;
 
-// A source of lines that expands int4 to bytes. Counts must be multiples of 16.
-struct Int4Lines {
-  using Each = ByteLine;
+// A reader that expands int4 to bytes. Counts must be multiples of 16.
+struct Int4Reader {
+  using Each = ByteSlice;
   using Math = ByteMath;
-  static constexpr int kStreams = Int8Lines::kStreams, kStreamBytes = Int8Lines::kStreamBytes / 2;
+  static constexpr int kStreams = Int8Reader::kStreams, kStreamBytes = Int8Reader::kStreamBytes / 2;
   Streams<kStreams> streams;
   const uint8_t* groups;
 
@@ -71,14 +71,14 @@ struct Int4Lines {
       lows[v] = (both & 0xff00ff00) | Words(Halves(both) >> 8);
     }
     UNROLLED_FOR (int stream = 0; stream < kStreams; stream++) {
-      const ByteLine packed = ByteLine::at(streams[stream]);
+      const ByteSlice packed = ByteSlice::at(streams[stream]);
       UNROLLED_FOR (int nibble = 0; nibble < 8; nibble += 4) {
-        ByteLine line;
+        ByteSlice slice;
         UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) {
           const Words nibbles = Words(packed.quads[v]) >> nibble & 0x0f0f0f0f;
-          line.quads[v] = Bytes(Halves(nibbles) * Halves(steps[v])) + Bytes(lows[v]);
+          slice.quads[v] = Bytes(Halves(nibbles) * Halves(steps[v])) + Bytes(lows[v]);
         }
-        use(line);
+        use(slice);
       }
     }
   }
@@ -102,8 +102,8 @@ struct Quantized {
         padded(round_up(inputs, kRotation)),
         chunks(ceil_div(inputs, kChunk)),
         panels(ceil_div(outputs, kPanel)),
-        panel_bytes(padded / 4 * (groups ? Int4Lines::kStreamBytes : Int8Lines::kStreamBytes)) {
-    require(inputs > 0 && balance_.rank == 1 && codes_.has_shape({Int8Lines::kStreams, stride}) &&
+        panel_bytes(padded / 4 * (groups ? Int4Reader::kStreamBytes : Int8Reader::kStreamBytes)) {
+    require(inputs > 0 && balance_.rank == 1 && codes_.has_shape({Int8Reader::kStreams, stride}) &&
                 stride >= panels * panel_bytes && scales_.has_shape({panels, chunks, kPanel}) &&
                 (!groups || groups_.has_shape({panels, padded / kRotation, kPanel, 4})),
             "the tensors of a quantized weight do not agree");

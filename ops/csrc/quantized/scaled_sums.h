@@ -2,7 +2,7 @@
 #pragma once
 #include "quantized/quantized.h"
 
-// What goes with one chunk of one row of x.
+// The quantization parameters of one chunk of one row of x.
 struct ChunkTerms {
   float step;
   int32_t offset;                       // cancels the zero point of 128 in the weight's bytes

@@ -1,5 +1,5 @@
 // The gated delta rule. The columns of a head's state are independent, so it is stored and computed
-// in strips: [strips, key_size, kStrip]. A strip stays in the L1 cache for all of a sequence's
+// in tiles: [tiles, key_size, kTileColumns]. A tile stays in the L1 cache for all of a sequence's
 // tokens. Prefill runs the same recurrence as decode, token by token, so the bits are the same.
 #include "layout.h"
 #include "registry.h"
@@ -7,29 +7,29 @@
 
 namespace {
 
-constexpr int kStrip = 2 * kLanes;
+constexpr int kTileColumns = 2 * kLanes;
 
 struct Pair {
   Floats low, high;
 };
 
-// The strip's product with a key.
-Pair recall(const float* strip, const float* key, int64_t key_size) {
+// The tile's product with a key.
+Pair predict(const float* tile, const float* key, int64_t key_size) {
   Pair sum{};
-  for (int64_t i = 0; i < key_size; i++, strip += kStrip)
-    sum = {multiply_add(load(strip), splat(key[i]), sum.low),
-           multiply_add(load(strip + kLanes), splat(key[i]), sum.high)};
+  for (int64_t i = 0; i < key_size; i++, tile += kTileColumns)
+    sum = {multiply_add(load(tile), splat(key[i]), sum.low),
+           multiply_add(load(tile + kLanes), splat(key[i]), sum.high)};
   return sum;
 }
 
 // to = from * decay + key x correction. Returns its product with the query. The same pass
-// computes `recalled` for the next key or, after the last token, prefetches the next strip.
+// computes `predicted` for the next key or, after the last token, prefetches the next tile.
 template <bool Last>
 Pair update(float* to, const float* from, float decay, Pair correction, const float* query,
-            const float* key, int64_t key_size, Pair& recalled) {
+            const float* key, int64_t key_size, Pair& predicted) {
   const float* next_key = key + 2 * key_size;
   Pair result{}, next{};
-  for (int64_t i = 0; i < key_size; i++, from += kStrip, to += kStrip) {
+  for (int64_t i = 0; i < key_size; i++, from += kTileColumns, to += kTileColumns) {
     const Floats low = multiply_add(splat(key[i]), correction.low, load(from) * decay);
     const Floats high = multiply_add(splat(key[i]), correction.high, load(from + kLanes) * decay);
     store(to, low);
@@ -37,14 +37,14 @@ Pair update(float* to, const float* from, float decay, Pair correction, const fl
     result = {multiply_add(low, splat(query[i]), result.low),
               multiply_add(high, splat(query[i]), result.high)};
     if constexpr (Last) {
-      for (int line = 0; line < kStrip; line += 16)
-        __builtin_prefetch(from + key_size * kStrip + line);
+      for (int line = 0; line < kTileColumns; line += 16)
+        __builtin_prefetch(from + key_size * kTileColumns + line);
     } else {
       next = {multiply_add(low, splat(next_key[i]), next.low),
               multiply_add(high, splat(next_key[i]), next.high)};
     }
   }
-  recalled = next;
+  predicted = next;
   return result;
 }
 
@@ -71,7 +71,7 @@ void gated_delta_rule(const Output& out, const Output& states, const Tensor& que
               states.has_shape({states.shape[0], heads, key_size, width}),
           "gated_delta_rule: shapes do not agree");
   const auto spans = checked_spans(tokens, states.shape[0], positions, starts, slots, snapshots);
-  const Rows queries(query), keys(key), values(value), fading(a), correcting(b);
+  const Rows queries(query), keys(key), values(value), decay_inputs(a), beta_inputs(b);
   float *results = out.dense<float>(), *memory = states.dense<float>();
   const float *rate = rates.dense<float>(), *bias = dt_bias.dense<float>();
   const int32_t* snapshot = snapshots.dense<int32_t>();
@@ -93,36 +93,37 @@ void gated_delta_rule(const Output& out, const Output& states, const Tensor& que
       float* target = targets + (head * tokens + token) * value_step;
       std::copy_n(values.read(token * heads + head, spare), value_size, target);
       std::fill(target + value_size, target + width, 0.f);
-      const float time = softplus(fading.read(token, spare)[head] + bias[head]);
+      const float time = softplus(decay_inputs.read(token, spare)[head] + bias[head]);
       target[width] = exp_negative(splat(rate[head] * time))[0];
-      target[width + 1] = sigmoid(splat(correcting.read(token, spare)[head]))[0];
+      target[width + 1] = sigmoid(splat(beta_inputs.read(token, spare)[head]))[0];
     }
   });
 
-  const int64_t strips = ceil_div(value_size, kStrip), strip_size = key_size * kStrip;
-  parallel_for(spans.size() * heads * strips, [&](int64_t task) {
-    const StateSpan& span = spans[task / strips / heads];
-    const int64_t head = task / strips % heads, column = task % strips * kStrip;
-    const auto strip_in = [&](int64_t slot) {
+  const int64_t tiles = ceil_div(value_size, kTileColumns), tile_size = key_size * kTileColumns;
+  parallel_for(spans.size() * heads * tiles, [&](int64_t task) {
+    const StateSpan& span = spans[task / tiles / heads];
+    const int64_t head = task / tiles % heads, column = task % tiles * kTileColumns;
+    const auto tile_in = [&](int64_t slot) {
       return memory + ((slot * heads + head) * width + column) * key_size;
     };
-    float* const strip = strip_in(span.target);
-    const float* from = span.source < 0 ? strip : strip_in(span.source);
-    if (span.source < 0) std::fill_n(strip, strip_size, 0.f);
+    float* const tile = tile_in(span.target);
+    const float* from = span.source < 0 ? tile : tile_in(span.source);
+    if (span.source < 0) std::fill_n(tile, tile_size, 0.f);
     const float* unit = units + (head / group * tokens + span.first) * 2 * key_size;
-    Pair recalled = recall(from, unit + key_size, key_size);
-    for (int64_t row = span.first; row < span.end; row++, unit += 2 * key_size, from = strip) {
+    Pair predicted = predict(from, unit + key_size, key_size);
+    for (int64_t row = span.first; row < span.end; row++, unit += 2 * key_size, from = tile) {
       const float* target = targets + (head * tokens + row) * value_step;
       const float decay = target[width], beta = target[width + 1];
-      const Pair correction{(load(target + column) - recalled.low * decay) * beta,
-                            (load(target + column + kLanes) - recalled.high * decay) * beta};
+      const Pair correction{(load(target + column) - predicted.low * decay) * beta,
+                            (load(target + column + kLanes) - predicted.high * decay) * beta};
       const Pair result =
-          (row + 1 == span.end ? update<true> : update<false>)(strip, from, decay, correction, unit,
-                                                               unit + key_size, key_size, recalled);
+          (row + 1 == span.end ? update<true> : update<false>)(tile, from, decay, correction, unit,
+                                                               unit + key_size, key_size,
+                                                               predicted);
       float* place = results + (row * heads + head) * value_size + column;
       store_some(place, result.low, value_size - column);
       store_some(place + kLanes, result.high, value_size - column - kLanes);
-      if (snapshot[row] >= 0) std::copy_n(strip, strip_size, strip_in(snapshot[row]));
+      if (snapshot[row] >= 0) std::copy_n(tile, tile_size, tile_in(snapshot[row]));
     }
   });
 }

@@ -1,5 +1,5 @@
 // The Python module for one instruction set. Each set is a library of its own, so the linker can
-// never hand code built for one CPU to another. No other file knows of Python.
+// never hand code built for one CPU to another. No other file uses Python's API.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
@@ -126,7 +126,7 @@ NB_MODULE(CORELM_MODULE, module) {
   }
   module.attr("signatures") = signatures;
 
-  // nanobind has one table of classes for all modules, so a program travels as a capsule.
+  // nanobind has one table of classes for all modules, so a program is passed as a capsule.
   const auto held = [](const nb::capsule& own) { return static_cast<Program*>(own.data()); };
   module.def("new_program", [] {
     return nb::capsule(new Program, [](void* own) noexcept { delete static_cast<Program*>(own); });

@@ -33,7 +33,7 @@ void call_on_token(const Call& call, int64_t token) {
   call.function->call(arguments);
 }
 
-// One task takes a token through all of `small`, and then prepares it for `next`, if there is one.
+// Each task runs all of `small` on one token, and then prepares it for `next`, if there is one.
 void run_fused(std::span<const Call> small, const Call* next, int64_t tokens) {
   std::exception_ptr failure;
   std::mutex lock;
@@ -60,7 +60,7 @@ bool takes_tokens(const Call& call) {
          call.arguments[1].tensor.rank == 2;
 }
 
-// Runs the first call, with those that can be fused to it. Returns how many that were.
+// Runs the first call, with those that can be fused to it. Returns how many calls ran.
 size_t run_next(std::span<Call> calls, int64_t tokens, std::span<const Tensor> inputs) {
   size_t small = 0;
   while (tokens > 1 && small < calls.size() && calls[small].function->fusion == Fusion::kPerToken)

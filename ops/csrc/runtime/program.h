@@ -1,4 +1,4 @@
-// A recorded list of kernel calls. It knows no model: ops/runtime/recording.py fills it.
+// A recorded list of kernel calls. It works for any model: ops/runtime/recording.py fills it.
 #pragma once
 #include <span>
 
@@ -6,8 +6,8 @@
 
 // What changes in an argument from step to step.
 struct Binding {
-  int input;           // the step's input that takes its place, or -1
-  int rows_per_token;  // if not 0, its first axis is this many times the number of tokens
+  int input;           // the step's input that replaces it, or -1
+  int rows_per_token;  // if not 0, replay sets the first axis to rows_per_token * tokens
 };
 
 struct Call {

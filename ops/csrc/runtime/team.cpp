@@ -11,7 +11,7 @@
 
 namespace {
 
-// A worker steals from so many neighbours, whose memory is near its own. The leader covers all.
+// A worker steals from this many neighbours, whose data is near. The leader steals from all.
 constexpr int kMostVictims = 8;
 constexpr int kSpinsBeforeYield = 1000;
 
@@ -27,7 +27,7 @@ void spin_until(const auto& is_ready) {
 }
 
 // One thread's tasks. The next one and the end share a word, so one addition claims tasks.
-class alignas(64) Stretch {
+class alignas(64) TaskRange {
  public:
   void set(uint64_t first, uint64_t end) {
     word_.store(end << 32 | first, std::memory_order_release);
@@ -52,48 +52,48 @@ class alignas(64) Stretch {
 
 class Team {
  public:
-  explicit Team(int size) : stretches_(size) {}
+  explicit Team(int size) : ranges_(size) {}
 
-  void share(int64_t count, const TaskRef& task) {
-    const int size = stretches_.size();
+  void distribute(int64_t count, const TaskRef& task) {
+    const int size = ranges_.size();
     task_ = &task;
     unfinished_.store(count, std::memory_order_relaxed);
     for (int thread = size - 1; thread >= 0; thread--)
-      stretches_[thread].set(ceil_div(count * thread, size), ceil_div(count * (thread + 1), size));
+      ranges_[thread].set(ceil_div(count * thread, size), ceil_div(count * (thread + 1), size));
     work(0, size);
     spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
   }
 
   void serve(int thread) {
     while (true) {
-      spin_until([&] { return stretches_[thread].has_tasks() || is_dismissed_.load(); });
+      spin_until([&] { return ranges_[thread].has_tasks() || is_dismissed_.load(); });
       if (is_dismissed_.load()) return;
-      work(thread, std::min<int>(stretches_.size(), 1 + kMostVictims));
+      work(thread, std::min<int>(ranges_.size(), 1 + kMostVictims));
     }
   }
 
   void dismiss() { is_dismissed_.store(true); }
 
  private:
-  // A claimed task keeps its parallel_for from ending, so `task_` is the one that it belongs to.
+  // A parallel_for cannot end while a claimed task is unfinished, so `task_` cannot be stale here.
   void work(int thread, int turns) {
     for (int turn = 0; turn < turns; turn++) {
-      Stretch& stretch = stretches_[(thread + turn) % stretches_.size()];
+      TaskRange& range = ranges_[(thread + turn) % ranges_.size()];
       int64_t done = 0;
-      for (auto tasks = stretch.claim(); tasks.second; tasks = stretch.claim())
+      for (auto tasks = range.claim(); tasks.second; tasks = range.claim())
         for (uint32_t index = tasks.first; index < tasks.second; index++, done++) (*task_)(index);
       if (done) unfinished_.fetch_sub(done, std::memory_order_release);
       if (unfinished_.load(std::memory_order_relaxed) == 0) return;
     }
   }
 
-  std::vector<Stretch> stretches_;
+  std::vector<TaskRange> ranges_;
   std::atomic<bool> is_dismissed_ = false;
   alignas(64) const TaskRef* task_ = nullptr;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
 };
 
-thread_local Team* led_team = nullptr;  // null within a task, where parallel_for is serial
+thread_local Team* current_team = nullptr;  // null within a task, where parallel_for is serial
 
 }  // namespace
 
@@ -106,25 +106,25 @@ void with_team(TaskRef body) {
   if (const int thread = omp_get_thread_num()) {
     team.serve(thread);
   } else {
-    led_team = &team;
+    current_team = &team;
     try {
       body(0);
     } catch (...) {
       failure = std::current_exception();
     }
-    led_team = nullptr;
+    current_team = nullptr;
     team.dismiss();
   }
   if (failure) std::rethrow_exception(failure);
 }
 
 void parallel_for(int64_t count, TaskRef task) {
-  if (count > 1 && led_team) {
-    Team* team = std::exchange(led_team, nullptr);
+  if (count > 1 && current_team) {
+    Team* team = std::exchange(current_team, nullptr);
     const double start = timing.now();
-    team->share(count, task);
+    team->distribute(count, task);
     if (timing.is_on) timing.parallel_seconds += timing.now() - start;
-    led_team = team;
+    current_team = team;
   } else if (count > 1 && omp_get_max_threads() > 1 && omp_get_level() == 0) {
     with_team([&](int64_t) { parallel_for(count, task); });
   } else {

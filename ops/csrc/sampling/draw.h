@@ -16,19 +16,19 @@ struct Token {
   }
 };
 
-struct Entrant {
+struct Candidate {
   Token token;
   double score = -INFINITY;
-  void challenge(const Entrant& other) {
+  void keep_better(const Candidate& other) {
     if (other.score > score || (other.score == score && other.token.id < token.id)) *this = other;
   }
 };
 
-// What a task learns of its segment.
+// A task's results for its segment.
 struct alignas(64) Segment {
   Floats peaks;  // the largest logit of each lane
   float peak, mass;
-  Entrant winner;
+  Candidate winner;
   bool is_broken;  // it has a NaN, or +infinity
 };
 
@@ -46,7 +46,9 @@ struct Draw {
   Token best;
 
   auto scaled(auto logits) const { return (logits - best.logit) / temperature; }
-  Entrant enter(Token token) const { return {token, scaled(token.logit) + gumbel(key, token.id)}; }
+  Candidate with_noise(Token token) const {
+    return {token, scaled(token.logit) + gumbel(key, token.id)};
+  }
 
   // `tokens` holds the top k, and maybe more.
   int32_t from_list(std::vector<Token>& tokens) {
@@ -58,10 +60,10 @@ struct Draw {
     std::erase_if(tokens, [&](Token token) { return !(scaled(token.logit) >= floor); });
     double total = 0, before = 0;
     for (const Token token : tokens) total += std::exp(scaled(token.logit));
-    Entrant winner = enter(best);
+    Candidate winner = with_noise(best);
     for (const Token token : tokens) {
       if (top_p < 1 && before >= top_p * total) break;
-      winner.challenge(enter(token));
+      winner.keep_better(with_noise(token));
       before += std::exp(scaled(token.logit));
     }
     return winner.token.id;
@@ -81,18 +83,19 @@ struct Draw {
   }
 
   // Sets the segment's mass before `cut`.
-  void weigh(Segment& segment, const float* logits, int32_t first, int32_t end, Token cut) const {
+  void sum_mass(Segment& segment, const float* logits, int32_t first, int32_t end,
+                Token cut) const {
     Floats mass{};
     if (!is_negligible(segment, cut))
       for (int32_t id = first; id < end; id += kLanes) mass += weights(logits, id, end, cut);
     segment.mass = sum_lanes(mass);
   }
 
-  // The same, and its winner before `cut`, unless that loses to `rival`. Exact noise takes two
-  // logarithms, so it is computed only for the few tokens that an upper bound cannot rule out.
-  void race(Segment& segment, const float* logits, int32_t first, int32_t end, Token cut,
-            Entrant rival) const {
-    segment.mass = 0, segment.winner = rival;
+  // The same, and its winner before `cut`, unless that loses to `best_so_far`. Exact noise takes
+  // two logarithms, so it is computed only for the few tokens that a bound cannot rule out.
+  void draw_segment(Segment& segment, const float* logits, int32_t first, int32_t end, Token cut,
+                    Candidate best_so_far) const {
+    segment.mass = 0, segment.winner = best_so_far;
     if (is_negligible(segment, cut)) return;
     Floats bounds[kSegment / kLanes], mass{}, highest{};  // on exp(score)
     NoiseBounds noise(key, first);
@@ -105,14 +108,14 @@ struct Draw {
     }
     segment.mass = sum_lanes(mass);
     const auto least_bound = [&] { return 0.999f * float(std::exp(segment.winner.score)); };
-    const auto try_lanes = [&](float bar) {
+    const auto try_lanes = [&](float threshold) {
       for (int lane = 0; lane < kLanes; lane++)
-        for (int v = 0; highest[lane] >= bar && v < vectors; v++)
-          if (const int32_t id = first + v * kLanes + lane; bounds[v][lane] >= bar)
-            segment.winner.challenge(enter({logits[id], id}));
+        for (int v = 0; highest[lane] >= threshold && v < vectors; v++)
+          if (const int32_t id = first + v * kLanes + lane; bounds[v][lane] >= threshold)
+            segment.winner.keep_better(with_noise({logits[id], id}));
     };
     if (max_lanes(highest) < least_bound()) return;
-    try_lanes(max_lanes(highest));  // the likeliest first, to raise the bar for the others
+    try_lanes(max_lanes(highest));  // the likeliest first, which rules out more others
     try_lanes(least_bound());
   }
 };

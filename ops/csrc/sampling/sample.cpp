@@ -108,11 +108,12 @@ class VocabularyDraws {
     std::erase(open_, nullptr);
     while (!open_.empty()) {
       each_segment(open_, [](Row& row, Segment& segment, int32_t first, int32_t end) {
-        row.draw.race(segment, row.logits(), first, end, row.cut, row.draw.enter(row.draw.best));
+        row.draw.draw_segment(segment, row.logits(), first, end, row.cut,
+                              row.draw.with_noise(row.draw.best));
       });
       std::erase_if(open_, [](Row* row) { return pick_winner(*row); });
       each_segment(open_, [](Row& row, Segment& segment, int32_t first, int32_t end) {
-        row.draw.weigh(segment, row.logits(), first, end, row.winner);
+        row.draw.sum_mass(segment, row.logits(), first, end, row.winner);
       });
       std::erase_if(open_, [](Row* row) { return row->mass() < row->limit; });
       for (Row* row : open_) row->cut = row->winner;
@@ -147,24 +148,24 @@ class VocabularyDraws {
     segment.peaks = peaks, segment.peak = max_lanes(peaks), segment.is_broken = max_lanes(broken);
   }
 
-  // At least the `count` best tokens. The peaks of the lanes tell how low those can be.
+  // At least the `count` best tokens. The maxima of the lanes give a lower bound on them.
   std::vector<Token> best_tokens(const Row& row, size_t count) const {
-    float bar = std::ranges::max(row.segments, {}, &Segment::peak).peak;
+    float threshold = std::ranges::max(row.segments, {}, &Segment::peak).peak;
     if (count > 1) {
       std::vector<float> peaks(std::max<size_t>(count, segments_ * kLanes), -INFINITY);
       for (uint32_t i = 0; i < segments_; i++) store(&peaks[i * kLanes], row.segments[i].peaks);
       std::ranges::nth_element(peaks, peaks.begin() + count - 1, std::greater());
-      bar = peaks[count - 1];
+      threshold = peaks[count - 1];
     }
-    bar = std::max(bar, -FLT_MAX);
+    threshold = std::max(threshold, -FLT_MAX);
     std::vector<Token> tokens;
     const float* logits = row.logits();
     for (uint32_t i = 0; i < segments_; i++)
-      for (int lane = 0; row.segments[i].peak >= bar && lane < kLanes; lane++) {
-        if (row.segments[i].peaks[lane] < bar) continue;
+      for (int lane = 0; row.segments[i].peak >= threshold && lane < kLanes; lane++) {
+        if (row.segments[i].peaks[lane] < threshold) continue;
         const int32_t end = std::min<int32_t>((i + 1) * kSegment, width_);
         for (int32_t id = i * kSegment + lane; id < end; id += kLanes)
-          if (logits[id] >= bar) tokens.push_back({logits[id], id});
+          if (logits[id] >= threshold) tokens.push_back({logits[id], id});
       }
     return tokens;
   }
@@ -190,8 +191,8 @@ class VocabularyDraws {
 
   // Returns whether top_p surely keeps the winner.
   static bool pick_winner(Row& row) {
-    Entrant winner;
-    for (const Segment& segment : row.segments) winner.challenge(segment.winner);
+    Candidate winner;
+    for (const Segment& segment : row.segments) winner.keep_better(segment.winner);
     row.winner = winner.token, *row.result = winner.token.id;
     if (std::isnan(row.limit)) row.limit = row.draw.top_p * row.mass();
     return row.draw.top_p >= 1 || row.winner.id == row.draw.best.id;

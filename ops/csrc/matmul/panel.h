@@ -1,13 +1,13 @@
 // How the right-hand matrix of a product is stored and read. It is cut into panels of 32 columns.
-// A panel is a series of lines, and a line holds two neighbouring inputs for each of the columns.
+// A panel is a series of slices along K: each holds two consecutive inputs of every column.
 #pragma once
 #include "simd.h"
 
 constexpr int kPanel = 32;
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kLineSize = 2 * kPanel;  // elements
+constexpr int kSliceSize = 2 * kPanel;  // elements
 
-// Each Math type is one kind of multiply-accumulate. It consumes a line in kSteps steps, each of
+// Each Math type is one kind of multiply-accumulate. It consumes a slice in kSteps steps, each of
 // which multiplies 4 bytes of Input with an operand vector. Outside a tile, operands and sums have
 // the type Floats even when their bits are integers.
 struct FloatMath {
@@ -48,34 +48,34 @@ struct Bf16Math {
 using Bf16Math = FloatMath;
 #endif
 
-// A line in registers. float32 is stored [input][column], the others [column][input].
+// A slice in registers. float32 is stored [input][column], the others [column][input].
 template <class Stored>
-struct Line;
+struct KSlice;
 
 template <>
-struct Line<Bf16> {
+struct KSlice<Bf16> {
   using Math = Bf16Math;
   Words pairs[kPanelVectors];
   static constexpr int index(int column, int input) { return 2 * column + input; }
-  static Line at(const void* first_half, const void* second_half) {
+  static KSlice at(const void* first_half, const void* second_half) {
     constexpr int kHalf = kPanelVectors / 2;
-    Line line;
+    KSlice slice;
     UNROLLED_FOR (int v = 0; v < kHalf; v++) {
-      line.pairs[v] = load<Words>(static_cast<const Words*>(first_half) + v);
-      line.pairs[kHalf + v] = load<Words>(static_cast<const Words*>(second_half) + v);
+      slice.pairs[v] = load<Words>(static_cast<const Words*>(first_half) + v);
+      slice.pairs[kHalf + v] = load<Words>(static_cast<const Words*>(second_half) + v);
     }
-    return line;
+    return slice;
   }
   Floats operand(int step, int vector) const { return Math::operand(pairs[vector], step); }
   Floats exact(int input, int vector) const { return FloatMath::operand(pairs[vector], input); }
 };
 
 template <>
-struct Line<float> {
+struct KSlice<float> {
   using Math = FloatMath;
   const float* inputs[2];
   static constexpr int index(int column, int input) { return input * kPanel + column; }
-  static Line at(const void* first_half, const void* second_half) {
+  static KSlice at(const void* first_half, const void* second_half) {
     return {static_cast<const float*>(first_half), static_cast<const float*>(second_half)};
   }
   Floats operand(int step, int vector) const { return load(inputs[step] + vector * kLanes); }
@@ -83,11 +83,11 @@ struct Line<float> {
 };
 
 template <>
-struct Line<int8_t> {
+struct KSlice<int8_t> {
   using Math = Int16Math;
   const int8_t* halves[2];
   static constexpr int index(int column, int input) { return 2 * column + input; }
-  static Line at(const void* first_half, const void* second_half) {
+  static KSlice at(const void* first_half, const void* second_half) {
     return {static_cast<const int8_t*>(first_half), static_cast<const int8_t*>(second_half)};
   }
   Floats operand(int, int vector) const {
@@ -103,8 +103,8 @@ inline const bool kPrefetchToL2 = __builtin_cpu_is("amdfam19h");
 constexpr bool kPrefetchToL2 = false;
 #endif
 
-// Several long runs of memory, `stride` apart, that are read side by side. A core's prefetchers
-// reach a third more bandwidth this way than on one run, and twice as much as on scattered pages.
+// Several sequential prefetch streams, `stride` apart, that are read in step. A core's prefetchers
+// reach a third more bandwidth this way than on one, and twice as much as on scattered pages.
 template <int Count>
 struct Streams {
   const uint8_t* next;
@@ -137,28 +137,28 @@ ALWAYS_INLINE inline void prefetch(const void* start) {
 // The distance between streams of this size. The padding puts them in different cache sets.
 constexpr int64_t stream_stride(int64_t bytes) { return round_up(bytes, 4096) + 21 * 64; }
 
-// Every source of lines has:
-//   Each and Math      the type of its lines, and their arithmetic
-//   each(count, use)   calls `use` on each of the next `count` lines
-//   upcoming()         the Streams at the first line not yet read
-//   kStreamBytes       how far each stream advances for one line
-// This source stores its lines round-robin in four streams, so counts must be multiples of four.
-template <class AnyLine, int LineBytes>
-struct DealtLines {
-  using Each = AnyLine;
+// Every reader of a panel has:
+//   Each and Math      the type of its slices, and their arithmetic
+//   each(count, use)   calls `use` on each of the next `count` slices
+//   upcoming()         the Streams at the first slice not yet read
+//   kStreamBytes       how far each stream advances for one slice
+// This one finds its slices round-robin in four streams, so counts must be multiples of four.
+template <class AnySlice, int SliceBytes>
+struct InterleavedReader {
+  using Each = AnySlice;
   using Math = typename Each::Math;
-  static constexpr int kStreams = 4, kStreamBytes = LineBytes / kStreams;
+  static constexpr int kStreams = 4, kStreamBytes = SliceBytes / kStreams;
   Streams<kStreams> streams;
 
-  static int64_t offset_of(int64_t line, int64_t stride) {
-    return line % kStreams * stride + line / kStreams * LineBytes;
+  static int64_t offset_of(int64_t slice, int64_t stride) {
+    return slice % kStreams * stride + slice / kStreams * SliceBytes;
   }
   auto upcoming() const { return streams; }
   ALWAYS_INLINE void each(int count, const auto& use) {
-    for (; count > 0; count -= kStreams, streams.next += LineBytes) {
-      streams.template prefetch<LineBytes>();
+    for (; count > 0; count -= kStreams, streams.next += SliceBytes) {
+      streams.template prefetch<SliceBytes>();
       UNROLLED_FOR (int stream = 0; stream < kStreams; stream++)
-        use(AnyLine::at(streams[stream], streams[stream] + LineBytes / 2));
+        use(AnySlice::at(streams[stream], streams[stream] + SliceBytes / 2));
     }
   }
 };
