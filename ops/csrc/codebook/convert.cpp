@@ -41,24 +41,6 @@ void codes_to_panels(const Output& panels, const Tensor& nibbles, const Tensor& 
 }
 REGISTER_HELPER(codes_to_panels, Gil::kRelease);
 
-// The rows `ids` of a weight that has `outputs` rows.
-void codes_from_panels(const Output& nibbles, const Output& fifth_bits, const Tensor& panels,
-                       const Tensor& ids, int64_t outputs) {
-  const CodeLayout layout(panels, outputs, 2 * nibbles.width());
-  require_planes(layout, nibbles, fifth_bits);
-  require(ids.has_shape({nibbles.rows()}), "codes_from_panels: shapes do not agree");
-  const uint8_t* source = panels.dense<uint8_t>();
-  const int32_t* id = checked_ids(ids, outputs);
-  uint8_t* planes[] = {nibbles.dense<uint8_t>(), fifth_bits.dense<uint8_t>()};
-  const int64_t widths[] = {nibbles.width(), fifth_bits.width()};
-  for (int64_t i = 0; i < nibbles.rows(); i++) {
-    for_each_word(layout, id[i], [&](int64_t offset, bool plane, int64_t in_row) {
-      std::memcpy(planes[plane] + i * widths[plane] + in_row, source + offset, 4);
-    });
-  }
-}
-REGISTER_HELPER(codes_from_panels, Gil::kKeep);
-
 // The rows `ids` of a scanned head, with the bits of ScannedHead.rows
 // (ops/formats/scanned_head.py).
 void restore_rows(const Output& out, const Tensor& panels, const Tensor& fine, const Tensor& scales,

@@ -1,4 +1,4 @@
-// A weight matrix in 8 or 4 bits. ops/formats/quantized.py reads the same tensors in torch.
+// A weight matrix in 8 or 4 bits. ops/formats/integer.py reads the same tensors in torch.
 //
 // Each row is divided by `balance`, padded and rotated. Then each chunk of 256 inputs has a scale,
 // and each weight a byte: weight = scale * (byte - 128). A slice holds four inputs of each column.
