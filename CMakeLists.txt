@@ -60,9 +60,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx512 FLAGS ${AVX512})
   add_kernels(avx512_vnni FLAGS ${AVX512} -mavx512vnni BASE avx512 SHARES ${NO_PRODUCTS} matmul)
   add_kernels(avx512_bf16 FLAGS ${AVX512} -mavx512vnni -mavx512bf16
-    BASE avx512_vnni SHARES ${NO_PRODUCTS} codebook quantized)
+    BASE avx512_vnni SHARES ${NO_PRODUCTS} blocks codebook quantized)
   add_kernels(amx FLAGS ${AVX512} -mavx512vnni -mamx-tile -mamx-int8 -mamx-bf16
-    BASE avx512_vnni SHARES ${NO_PRODUCTS})
+    BASE avx512_vnni SHARES ${NO_PRODUCTS} blocks)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(NO_BYTE_PRODUCTS ${NO_PRODUCTS} attention head matmul)
   add_kernels(neon)

@@ -140,7 +140,7 @@ void mix_experts(const Output& out, const Tensor& x, const Tensor& logits, const
 
 }  // namespace
 
-// In these three, the tensors of each format's linear kernel have one more axis, for the experts.
+// In these, the tensors of each format's linear kernel have one more axis, for the experts.
 // Those of the gate and up projections come first, and then those of the down projection.
 void packed_experts(const Output& out, const Tensor& x, const Tensor& logits, const Tensor& addend,
                     int64_t top_k, bool renormalize, const Tensor& gate_up, const Tensor& down) {
@@ -175,3 +175,14 @@ void codebook_experts(const Output& out, const Tensor& x, const Tensor& logits,
   });
 }
 REGISTER_KERNEL(codebook_experts, Gil::kRelease);
+
+void block_experts(const Output& out, const Tensor& x, const Tensor& logits, const Tensor& addend,
+                   int64_t top_k, bool renormalize, const Tensor& codes, const Tensor& side,
+                   const Tensor& segments, const Tensor& order, const Tensor& down_codes,
+                   const Tensor& down_side, const Tensor& down_segments, const Tensor& down_order) {
+  mix_experts(out, x, logits, addend, top_k, renormalize, [&](int i) {
+    return Expert{block_matrix(codes[i], side[i], segments[i], order[i]),
+                  block_matrix(down_codes[i], down_side[i], down_segments[i], down_order[i])};
+  });
+}
+REGISTER_KERNEL(block_experts, Gil::kRelease);

@@ -37,10 +37,12 @@ class Matrix {
 // out = x @ matrix.T + bias, on all threads. A bias of shape [0] means that there is none.
 void apply_matrix(const Output& out, const Tensor& x, const Matrix& matrix, const Tensor& bias);
 
-// Each borrows the tensors of its format: matmul/packed.h, quantized/quantized.h and
-// codebook/codebook.h.
+// Each borrows the tensors of its format: matmul/packed.h, quantized/quantized.h,
+// codebook/codebook.h and blocks/layout.h.
 std::unique_ptr<Matrix> packed_matrix(const Tensor& packed);
 std::unique_ptr<Matrix> integer_matrix(int64_t outputs, const Tensor& codes, const Tensor& groups,
                                        const Tensor& scales, const Tensor& balance);
 std::unique_ptr<Matrix> codebook_matrix(int64_t outputs, const Tensor& panels, const Tensor& scales,
                                         const Tensor& levels, const Tensor& balance);
+std::unique_ptr<Matrix> block_matrix(const Tensor& codes, const Tensor& side,
+                                     const Tensor& segments, const Tensor& order);
