@@ -27,7 +27,10 @@ class Line(NamedTuple):
         """Raises ValueError or RecursionError."""
         if len(self.text) >= MOST_LINE_BYTES:
             raise ValueError(f"a line has under {MOST_LINE_BYTES} bytes: send less")
-        request = json.loads(self.text, parse_constant=str)
+        try:
+            request = json.loads(self.text, parse_constant=str)
+        except json.JSONDecodeError as error:  # its own message would name line 1
+            raise ValueError(f"not valid JSON at column {error.colno}: {error.msg}") from error
         if not isinstance(request, dict):
             raise ValueError("each line is one JSON object")
         return {key.lower().replace("-", "_"): value for key, value in request.items()}

@@ -47,7 +47,7 @@ def test_a_bad_line_costs_no_other(run, client):
         == client.complete(prompt="a", max_tokens=3, temperature=0)["choices"]
     )
     errors = sorted(r["error"]["message"] for r in results if r["error"])
-    words = "Expecting", "one JSON object", "temperature", "cannot stream", "/v1/nothing", "url is"
+    words = "column 2:", "one JSON object", "temperature", "cannot stream", "/v1/nothing", "url is"
     for number, (error, word) in enumerate(zip(errors, words, strict=True), 4):
         assert error.startswith(f"line {number}: ") and word in error
 
