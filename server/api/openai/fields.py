@@ -71,8 +71,11 @@ class GenerationBody(Schema):
         for theirs, ours in (("grammar", "grammar"), ("json_schema", "json")):
             if data.get(theirs):
                 raise ValueError(f'{theirs} belongs in structured_outputs, under the key "{ours}"')
-        renamed = {ours: data[theirs] for theirs, ours in ALIASES.items() if theirs in data}
-        data = renamed | data
+        data = data | {
+            ours: data[theirs]
+            for theirs, ours in ALIASES.items()
+            if data.get(theirs) is not None and data.get(ours) is None
+        }
         return data | {name: UNLIMITED for name in LIMITS if data.get(name) == -1}
 
     @model_validator(mode="after")

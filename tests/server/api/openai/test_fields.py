@@ -114,7 +114,7 @@ def test_the_habits_of_other_servers(client, requests):
             client.complete(prompt="a", ignore_eos=True, **limit),
         ):
             assert reply["usage"]["total_tokens"] == 512
-    client.complete(prompt="a", n_predict=3, repeat_penalty=1.5)
+    client.complete(prompt="a", n_predict=3, max_tokens=None, repeat_penalty=1.5)
     assert (requests[-1].params.max_tokens, requests[-1].params.repetition_penalty) == (3, 1.5)
     refusal = client.refusal("/v1/completions", prompt="a", json_schema={"type": "null"})
     assert "structured_outputs" in refusal["message"]
