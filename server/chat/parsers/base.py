@@ -16,6 +16,8 @@ from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+FENCE = re.compile(r"(?m)^ *```+[^`\n]*$")
+BARE_FENCE = re.compile(r"\s*```\w*\s*")  # with which some models wrap a call that they mean
 
 
 class Thinking(Enum):
@@ -137,11 +139,22 @@ class OutputParser:
             yield from self._end_mark()
             self.is_reasoning = True
             yield from self._reasoning()
+        yield from self._content()
+
+    def _content(self) -> Reading[None]:
+        """A mark after a backtick, or in a block of code, is only shown."""
+        reader = self._reader
+        start = last_mark = reader.at
+        fences = 0
         yield from self._content_start()
         while mark := (yield from self._text_to("content", self._opens * self._may_call)):
             gap = reader.text(max(self._text_end, self._mark_end))
             self._is_mid_line = self._text_end > self._mark_end and "\n" not in gap
-            is_quoted = reader.text(max(reader.at - 1, 0)) == "`"
+            passed = reader.text(last_mark)
+            if not (last_mark == start and BARE_FENCE.fullmatch(passed)):
+                fences += len(FENCE.findall(passed))
+            is_quoted = passed.endswith("`") or (fences % 2 and not self.calls_made)
+            last_mark = reader.at
             reader.at += len(mark)
             if not is_quoted:
                 yield from self._calls(mark)

@@ -16,6 +16,7 @@ WORDS = {"True": "true", "False": "false", "None": "null"}
 SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 WORD_CHARACTERS = string.ascii_letters + string.digits + "+-."
 CLOSERS = {"{": "}", "[": "]", "(": ")"}
+CONTROL_ESCAPE = re.compile(r"\\[bfnrt]")
 CODE_LENGTHS = {"u": 4, "x": 2, "U": 8}
 
 
@@ -119,15 +120,30 @@ class LooseJson:
         if not (quote := (yield from reader.take('"', "'"))):
             raise _BrokenError
         self._put('"')
+        start, may_mend = reader.at, quote == "'"
         while (coming := (yield from reader.peek())) != quote:
             if not coming:
                 raise _BrokenError
             if coming == "\\":
-                self._put((yield from self._escape(is_python=quote == "'")))
+                escape = yield from self._escape(is_python=quote == "'")
+                if reader.at == self._written_to + 1 and not may_mend:  # a stray backslash
+                    if (yield from self._has_control_escape(start)):
+                        raise _BrokenError
+                    may_mend = True
+                self._put(escape)
             else:
                 self._put(escaped(reader.take_run(quote + "\\")))
         reader.at += 1
         self._put('"')
+
+    def _has_control_escape(self, start: int) -> Reading[bool]:
+        r"""Beside a stray backslash it has two meanings: "C:\Users\tom" may not hold a tab."""
+        reader, at = self._reader, self._reader.at
+        while (yield from reader.peek()) not in ('"', ""):
+            if not (yield from reader.take("\\\\", '\\"')):
+                reader.at += 1
+        text, reader.at = reader.text(start), at
+        return bool(CONTROL_ESCAPE.search(text.replace("\\\\", "")))
 
     def _escape(self, is_python: bool) -> Reading[str]:
         reader, start = self._reader, self._reader.at

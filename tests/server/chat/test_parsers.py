@@ -65,6 +65,9 @@ CASES = [
             ("arguments", '{"a":{"b":[1]}}'),
         ],
     ),
+    (f"```xml\n{call('{}')}\n```", {}, [("content", "```xml"), *F, ("content", "```")]),
+    (f"See:\n```\na\n```\n{call('{}')}", {}, [("content", "See:\n```\na\n```"), *F]),
+    (f"```a```\n{call('{}')}", {}, [("content", "```a```"), *F]),
     (call("{}") + call("{}", "g"), {"one_call": True}, [*F, ("content", call("{}", "g"))]),
     (f"<tool_call>[{BARE}, {BARE}]", {"one_call": True}, [*F, ("content", BARE + "]")]),
     (call(TRICKY), {}, [("call", "f"), ("arguments", TRICKY)]),
@@ -165,6 +168,8 @@ def test_arguments_are_mended(syntax, form, written, meant):
         'Write MARK{"name": "f", "arguments": {...}} or MARKf[ARGS]{...} to call.',
         'Write MARK{"name": "f", "arguments": {"a": your value}} to call.',
         'Write `MARK{"name": "f", "arguments": {}}` to call.',
+        'Like so:\n```json\nMARK\n{"name": "f", "arguments": {}}\nMARK\n```\nShall I?',
+        "Like so:\n```\n<function=NAME>\n<parameter=KEY>\nv\n</parameter>\n</function>\n```",
         '{"answer": "MARK<function=f></function></tool_call>"}',
         '{"name": "Ann", "parameters": {}}',
     ],
@@ -204,3 +209,16 @@ def test_time_grows_with_the_length_only(syntax, opening, unit):
 def test_arguments_come_back(arguments):
     [_, (_, text)] = parse(call(json.dumps(arguments, ensure_ascii=False)))
     assert json.loads(text) == arguments
+
+
+@pytest.mark.parametrize("path", [r"C:\Users\tom", r"C:\new\users", r"\d\"\n"])
+def test_a_stray_backslash_beside_an_escape_is_not_guessed_at(path):
+    arguments = f'{{"a": "{path}"}}'
+    for cuts in ((), range(len(text := call(arguments)))):
+        assert parse(text, cuts) == [("call", "f"), ("arguments", arguments), UNFINISHED]
+        assert parse(text, cuts, streams_calls=False) == [("content", text)]
+
+
+def test_stray_backslashes_with_one_meaning_are_mended():
+    [_, (_, arguments)] = parse(call(r'{"a": "C:\Users\\tom\docs", "b": "\n"}'))
+    assert json.loads(arguments) == {"a": r"C:\Users\tom\docs", "b": "\n"}
