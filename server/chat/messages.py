@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from corelm.configs.errors import RequestError
 from corelm.server.chat.dialect import Dialect
+from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN
 from corelm.server.chat.tool_prompt import (
     attach_tools,
     describe_tools,
@@ -119,9 +120,15 @@ def as_turn(message: Message, dialect: Dialect) -> Json:
         turn["tool_call_id"] = dialect.calls.call_id(call_id)
     if reasoning := message.reasoning or message.reasoning_content:
         turn["reasoning_content"] = reasoning
+    elif role == "assistant" and _mentions_thought_end(turn["content"]):
+        turn["reasoning_content"] = ""  # or Qwen's templates drop all before the mark
     calls = message.tool_calls or (
         [ToolCall(function=message.function_call)] if message.function_call else []
     )
     if calls:
         turn["tool_calls"] = [call.for_template(dialect) for call in calls]
     return turn
+
+
+def _mentions_thought_end(text: str) -> bool:
+    return THINK_CLOSE in text and not text.lstrip().startswith(THINK_OPEN)

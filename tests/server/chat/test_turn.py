@@ -64,3 +64,15 @@ def test_a_thought_is_continued_as_it_stands(tiny, opening):
     messages = [*user("a"), {"role": "assistant", "content": "<think>\nFirst,"}]
     prompt = render(tiny, template, messages, continue_final_message=True)
     assert prompt == "[user]a[assistant]<think>\nFirst,"
+
+
+@pytest.mark.parametrize(
+    ("said", "shown"), [("Write </think> last", "Write </think> last"), ("<think>a</think>b", "b")]
+)
+def test_only_a_thought_is_dropped_from_an_earlier_reply(tiny, said, shown):
+    template = (
+        "{% for m in messages %}[{{ m.content if m.reasoning_content is string "
+        "else m.content.split('</think>')[-1] }}]{% endfor %}"
+    )
+    messages = [*user("q"), {"role": "assistant", "content": said}, *user("r")]
+    assert render(tiny, template, messages) == f"[q][{shown}][r]"
