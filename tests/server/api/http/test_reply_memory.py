@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from http.client import HTTPResponse
 import pytest
 
 from corelm.configs.machine import MIB
+from corelm.model.sampling.adjustments import Biases
 from corelm.server.api.http import reply_memory
 from tests.servers import command_server, metric, open_request, threaded_server, wait_until
 
@@ -87,3 +89,21 @@ def test_slow_readers_give_up_their_seats_and_count_as_memory(tiny):
             lines = [line[6:] for line in response.read().splitlines() if b"{" in line]
             texts.append([json.loads(line)["choices"][0]["logprobs"] for line in lines])
         assert len(texts[0]) == 1000 and texts[0] == texts[1]
+
+
+def test_logit_bias_is_built_once_off_the_engines_thread_and_counted(client, monkeypatch):
+    builders, build = [], Biases.__init__
+
+    def watched(biases, given, *more):
+        builders.extend([threading.current_thread()] * bool(given))
+        build(biases, given, *more)
+
+    monkeypatch.setattr(Biases, "__init__", watched)
+    body = {"prompt": "a", "max_tokens": 2, "return_token_ids": True}
+    bias = dict.fromkeys(range(250), -1) | {7: 100}
+    reply = client.complete(n=64, logit_bias=bias, **body)
+    assert [choice["token_ids"] for choice in reply["choices"]] == [[7, 7]] * 64
+    assert len(builders) == 1 and builders[0] is not client.worker._thread
+    monkeypatch.setattr(client.service.queue_limits, "most_bytes", 48 << 10)
+    client.complete(user="a" * len(json.dumps(bias)), **body)
+    client.refusal("/v1/completions", 413, logit_bias=bias, **body)
