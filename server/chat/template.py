@@ -20,6 +20,7 @@ from corelm.server.text.jinja import RESERVED, apply_template
 from corelm.server.text.tokenizer import TOKEN_BREAK, Tokenizer
 
 OPENED_THOUGHT = re.compile(rf"{THINK_OPEN}\s*({THINK_CLOSE}\s*)?\Z")
+TURN_MARK = re.compile(r"\s*(<[^<>\s]+>)")
 # The assistant writes these itself, and a system message may show it how.
 COMMON_MARKS = (THINK_OPEN, THINK_CLOSE, "<tool_call>", "</tool_call>")
 WRITERS_OF_MARKS = ("assistant", "system", "developer")
@@ -38,6 +39,8 @@ class ChatTemplate:
         self._marks = {*COMMON_MARKS, *(dialect.calls.marks() if dialect.calls else ())}
         end = self._control.at_start(dialect.after_reply.lstrip())
         self.end_token_ids = [self._control.ids[end]] if end else []
+        mark = TURN_MARK.match(dialect.after_reply)
+        self.end_text = mark[1] if mark and not end else ""
 
     def render(self, chat: Conversation) -> str:
         """For the tokenizer, in which only the template's own control tokens count as such."""
@@ -48,9 +51,10 @@ class ChatTemplate:
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("set add_generation_prompt or continue_final_message, not both")
         options, turns = self._variables(chat), [as_turn(m, self.dialect) for m in chat.messages]
-        # A template would wrap an unfinished thought in marks of its own, so it does not get one.
+        # A template would give a thought marks and spaces of its own, so it does not get one.
         last = turns[-1]["content"] if chat.continue_final_message else ""
-        is_thought = self.dialect.thinks and ends_in_thought(last) and len(turns) > 1
+        is_thought = last.lstrip().startswith(THINK_OPEN) or ends_in_thought(last)
+        is_thought = is_thought and self.dialect.thinks and len(turns) > 1
         is_thought = is_thought and "tool_calls" not in turns[-1]
         continues = chat.continue_final_message and not is_thought
         options["continue_final_message"] = continues

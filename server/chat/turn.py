@@ -46,7 +46,8 @@ def plan_turn(template: ChatTemplate, asked: TurnRequest, answer: Grammar | None
         opening = "" if thinking is Thinking.STARTED else THINK_OPEN
         limit = ThoughtLimit(asked.thinking_token_budget, opening, THINK_CLOSE)
     marks += calls.marks() if calls else ()
-    return Turn(prompt, grammar, parser, ReplyForm(marks, template.end_token_ids, limit))
+    form = ReplyForm(marks, template.end_token_ids, limit, template.end_text)
+    return Turn(prompt, grammar, parser, form)
 
 
 def _callable_functions(asked: TurnRequest) -> list[Json]:

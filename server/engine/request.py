@@ -24,6 +24,7 @@ class EngineRequest:
     marks: Mapping[int, str] = field(default_factory=dict)  # for Detokenizer
     eos_token_ids: frozenset[int] = frozenset()
     biases: Biases = NO_BIASES
+    end_text: str = ""  # a stop string that counts as the model's own end
     arrival: float = field(default_factory=time.monotonic)
     sequence_class: Any = None  # a subclass of SequenceState, for what is not generation
 

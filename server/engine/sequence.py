@@ -41,7 +41,9 @@ class SequenceState(Schedulable):
         self.eos_token_ids = () if params.ignore_eos and not has_grammar else eos_token_ids
         self.sampler = Sampler(params, prompt, seed, choice % params.n, request.biases)
         self.constraints = Constraints(request.rules, grammar_threads) if request.rules else None
-        self.detokenizer = Detokenizer(validator.tokenizer.backend, prompt, params, request.marks)
+        end_text = "" if params.ignore_eos else request.end_text
+        backend = validator.tokenizer.backend
+        self.detokenizer = Detokenizer(backend, prompt, params, request.marks, end_text)
         self.unplanned: list[int] = []  # new tokens, until `plan` is called
         self.timeline = Timeline(request.arrival)
         self.prompt_scores = request.prompt_scores[choice // params.n]
@@ -136,3 +138,5 @@ class SequenceState(Schedulable):
             event.finish_reason, event.stop_reason = "stop", self.detokenizer.matched_stop
         if event.stop_reason is not None and self.request.rules and self.request.rules.must_finish:
             event.finish_reason = "length"
+        if event.stop_reason == self.request.end_text:
+            event.stop_reason = None

@@ -68,7 +68,7 @@ class RequestValidator:
         shown = self.tokenizer.special_among(read) if read else {}
         ends = self.eos_token_ids.union(form.end_token_ids)
         biases = Biases(params.logit_bias or {}, self.vocab_size)
-        return EngineRequest(prompts, params, cache_salt, rules, shown, ends, biases)
+        return EngineRequest(prompts, params, cache_salt, rules, shown, ends, biases, form.end_text)
 
     def _check_sizes(self, prompts: list[list[int]], params: SamplingParams, room: int) -> None:
         limit = f"this model's maximum context length is {self.max_len} tokens, reply included"

@@ -111,7 +111,7 @@ class LLM:
                 prompts.append(
                     template.render(Conversation.model_validate(options | {"messages": chat}))
                 )
-        form = ReplyForm(end_token_ids=template.end_token_ids)
+        form = ReplyForm(end_token_ids=template.end_token_ids, end_text=template.end_text)
         return self._generate(prompts, sampling_params, use_tqdm, form)
 
     def embed(

@@ -22,6 +22,7 @@ class Detokenizer:
         prompt: Sequence[int],
         params: SamplingParams,
         marks: Mapping[int, str] = {},
+        end_text: str = "",
     ) -> None:
         """`marks` are special tokens whose text is kept, for a parser or a stop string to see."""
         self._marks = marks
@@ -29,7 +30,7 @@ class Detokenizer:
         self._params = params
         self._pending: list[int] = []  # tokens that have given no text yet
         self._restart(list(prompt[-CONTEXT_TOKENS:]))
-        stops = params.stop_strings
+        stops = [*params.stop_strings, end_text] if end_text else params.stop_strings
         self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
 
     @property

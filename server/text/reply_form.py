@@ -14,6 +14,7 @@ class ReplyForm(NamedTuple):
     marks: Sequence[str] = ()  # that a parser must see, even where they are special tokens
     end_token_ids: Sequence[int] = ()  # that end a turn, beside the model's own stop tokens
     thought_limit: ThoughtLimit | None = None
+    end_text: str = ""  # that ends a turn, where the template's mark for it is no token
 
 
 PLAIN_TEXT = ReplyForm()

@@ -10,7 +10,7 @@ from corelm.server.chat.parsers.registry import CALL_PARSERS
 from corelm.server.chat.template import ChatTemplate
 from corelm.server.chat.turn import plan_turn
 from corelm.server.text.tokenizer import Tokenizer
-from tests.servers import user
+from tests.servers import threaded_server, user
 
 
 class BracketCalls(HermesCalls):
@@ -59,11 +59,13 @@ def test_tools_reach_a_template_that_prints_only_past_calls(tiny):
 
 
 @pytest.mark.parametrize("opening", ["", "<think>\n"])
-def test_a_thought_is_continued_as_it_stands(tiny, opening):
-    template = f"{{# </think> #}}{EACH}[assistant]{{{{ {opening!r} }}}}"
-    messages = [*user("a"), {"role": "assistant", "content": "<think>\nFirst,"}]
+@pytest.mark.parametrize("thought", ["<think>\nFirst,", "<think>a</think>b"])
+def test_a_thought_is_continued_as_it_stands(tiny, opening, thought):
+    respaced = EACH.replace("m.content", "m.content.replace('</think>', '\\n</think>')")
+    template = f"{respaced}[assistant]{{{{ {opening!r} }}}}"
+    messages = [*user("a"), {"role": "assistant", "content": thought}]
     prompt = render(tiny, template, messages, continue_final_message=True)
-    assert prompt == "[user]a[assistant]<think>\nFirst,"
+    assert prompt == f"[user]a[assistant]{thought}"
 
 
 @pytest.mark.parametrize(
@@ -76,3 +78,12 @@ def test_only_a_thought_is_dropped_from_an_earlier_reply(tiny, said, shown):
     )
     messages = [*user("q"), {"role": "assistant", "content": said}, *user("r")]
     assert render(tiny, template, messages) == f"[q][{shown}][r]"
+
+
+def test_a_turn_ends_at_the_templates_mark_even_if_that_is_no_token(tiny, script):
+    chatml = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    script("yes<|im_end|><|im_start|>no")
+    with threaded_server(tiny, chat={"chat_template": chatml}) as client:
+        [choice] = client.ok("/v1/chat/completions", messages=user("a"))["choices"]
+    assert choice["message"]["content"] == "yes"
+    assert (choice["finish_reason"], choice.get("stop_reason")) == ("stop", None)
