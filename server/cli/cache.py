@@ -24,7 +24,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_settings("engine", EngineConfig, without=others)
     flags = parser.parse_args([word.replace("--cache_dir", "--cache-dir") for word in argv])
     if not (folder := EngineConfig(model="", cache_dir=flags.cache_dir).cache_folder):
-        raise StartError("the cache is off: name its folder with --cache-dir")
+        print("The cache is off. Name a folder with --cache-dir.")
+        return
     files = {path: (_label(path), stat) for path, stat in cache_files(folder).items()}
     files = {path: about for path, about in files.items() if (flags.model or "") in about[0]}
     total = sum(stat.st_size for _, stat in files.values()) / MIB
