@@ -56,6 +56,8 @@ ALWAYS_INLINE inline void add_dots(Ints (&dots)[Rows][Vectors], const int8_t* x,
       const auto nibble = [&](Bytes all) ALWAYS_INLINE {
         return kPlanes == 1 ? all : Bytes(Words(all) >> 4 * plane) & 15;
       };
+      // Without this, GCC keeps the operands of one plane for the next, and spills them.
+      if (kPlanes > 1) asm volatile("" ::: "memory");
       Ints pairs[Rows][Vectors] = {};
       UNROLLED_FOR (int slice = 0; slice < kRun; slice++)
         add(pairs, first + start + slice, nibble, dot_byte_pairs);
@@ -91,7 +93,8 @@ ALWAYS_INLINE inline void multiply_groups(const ChunkProduct& chunk, int top, in
         const GroupTerms& own = terms[row];
         const Ints minus =
             (kParts == 1 ? own.minus_whole[group] : own.minus_halves[group][part]) - Ints{};
-        UNROLLED_FOR (int v = 0; v < Vectors; v++) dots[row][v] = minus * kOffset;
+        UNROLLED_FOR (int v = 0; v < Vectors; v++)
+          dots[row][v] = kOffset ? in_register(minus) * kOffset : Ints{};
       }
       add_dots<Codes::kLevelBits, kCount>(dots, x, part * kCount, levels);
       UNROLLED_FOR (int row = 0; row < Rows; row++)
@@ -119,7 +122,7 @@ void multiply_as_decoded(const ChunkProduct& chunk) {
     reader.streams.next += left * sizeof(Words), reader.upper += left * sizeof(Words);
     multiply_groups<Codes, Rows, kVectors>(chunk, 0, left, reader, [&]() ALWAYS_INLINE {
       if (left == 0) {
-        reader.streams.template prefetch<stream_bytes(Codes::kBits)>();
+        reader.streams.template prefetch<stream_bytes(Codes::kBits)>(2048);
         prefetch<upper_bytes(Codes::kBits)>(reader.upper + 24 * upper_bytes(Codes::kBits));
       }
       reader.next();
