@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ MAX_CONFIG_BYTES = 1 << 20
 # An empty value usually means the default. For these flags, that would leave the server open.
 SECURITY_FLAGS = ("api-key", "ssl-")
 
+Actions = Mapping[str, argparse.Action]  # a parser's, by flag
 
-def config_file_words(path: Path, parser: argparse.ArgumentParser) -> list[str]:
+
+def config_file_words(path: Path, actions: Actions, prog: str) -> list[str]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise StartError(f"a config file is at most {MAX_CONFIG_BYTES} bytes")
@@ -33,9 +36,12 @@ def config_file_words(path: Path, parser: argparse.ArgumentParser) -> list[str]:
             raise StartError(f"{repeated[0]} is set twice: keep one")
         if "config" in names:
             raise StartError("a config file cannot name another")
-        return [
-            word for key, node in document.value for word in _words(_flag_name(key), node, parser)
-        ]
+        words = []
+        for name, (_, node) in zip(names, document.value, strict=True):
+            if f"--{name}" not in actions:
+                raise StartError(f"there is no flag {name} (see {prog} --help)")
+            words += _words(name, node, actions[f"--{name}"])
+        return words
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise StartError(" ".join(str(error).split())) from error
 
@@ -44,11 +50,8 @@ def _flag_name(key: yaml.Node) -> str:
     return re.sub(r"[_ ]", "-", str(key.value).strip().lower()).removeprefix("--")
 
 
-def _words(name: str, node: yaml.Node, parser: argparse.ArgumentParser) -> list[str]:
+def _words(name: str, node: yaml.Node, action: argparse.Action) -> list[str]:
     """Single values stay as typed: YAML would read the revision 0123 as the number 83."""
-    action = parser._option_string_actions.get(f"--{name}")
-    if action is None:
-        raise StartError(f"there is no flag {name} (see {parser.prog} --help)")
     value = yaml.SafeLoader("").construct_document(node)
     if name.startswith(SECURITY_FLAGS) and _is_empty(value):
         raise StartError(f"{name} is empty: give it a value, or remove the line")

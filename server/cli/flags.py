@@ -23,6 +23,25 @@ SYNTAX: dict[type, dict[str, Any]] = {
 
 
 class Parser(argparse.ArgumentParser):
+    """Keeps its `actions` by flag, because argparse has no public way to look one up."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self.actions: dict[str, argparse.Action] = {}
+        super().__init__(*args, **options)
+
+    def add_argument(self, *args: Any, **options: Any) -> argparse.Action:
+        return self._keep(super().add_argument(*args, **options))
+
+    def add_argument_group(self, *args: Any, **options: Any) -> Any:
+        group: Any = super().add_argument_group(*args, **options)
+        add = group.add_argument  # it does not go through the parser's
+        group.add_argument = lambda *args, **options: self._keep(add(*args, **options))
+        return group
+
+    def _keep(self, action: argparse.Action) -> argparse.Action:
+        self.actions |= dict.fromkeys(action.option_strings, action)
+        return action
+
     def error(self, message: str) -> NoReturn:
         raise StartError(f"{message} (see {self.prog} --help)")
 
@@ -54,17 +73,17 @@ def engine_parser(prog: str, description: str, serves: bool = False) -> Parser:
 def parse_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
     argv = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), arg) for arg in argv]
     names = {word.partition("=")[0] for word in argv if word.startswith("-")}
-    if names <= parser._option_string_actions.keys() - vllm_flags.NEED_REVIEW:
+    if names <= parser.actions.keys() - vllm_flags.NEED_REVIEW:
         flags = parser.parse_args(argv)
     else:
-        flags = vllm_flags.parse_command_line(parser, argv)
+        flags = vllm_flags.parse_command_line(parser, parser.actions, argv)
     if flags.model_tag and flags.model and flags.model_tag != flags.model:
         parser.error(f"two models are named, {flags.model_tag} and {flags.model}: keep one")
     for name in ("served-model-name", "api-key"):
         words = getattr(flags, name.replace("-", "_"), None) or ()
         if len(words) > 1 and not (flags.model_tag or flags.model):
             parser.error(f"--{name} takes every word after it: put the model first")
-    if getattr(flags, "api_key", None) == []:  # argparse makes this of --api-key=--
+    if getattr(flags, "api_key", None) == []:  # how argparse reads --api-key=--
         parser.error("--api-key is empty: give a key, or leave it unset")
     if any(name.startswith(vllm_environment.PREFIXES) for name in os.environ):
         vllm_environment.read_environment(flags)

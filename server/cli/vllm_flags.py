@@ -14,7 +14,7 @@ from typing import Any
 
 from corelm.configs.errors import StartError
 from corelm.configs.flag_values import json_object
-from corelm.server.cli.config_file import config_file_words
+from corelm.server.cli.config_file import Actions, config_file_words
 from corelm.server.cli.other_servers import refuse_foreign_flags
 
 logger = logging.getLogger(__name__)
@@ -89,19 +89,22 @@ IGNORED_FLAGS |= {
 }
 
 
-def parse_command_line(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+def parse_command_line(
+    parser: argparse.ArgumentParser, actions: Actions, argv: Sequence[str]
+) -> argparse.Namespace:
+    """Adds flags to the parser. `actions` is its live table of them."""
     _add_flags(parser)
     names = (word.partition("=")[0] for word in argv)
-    refuse_foreign_flags([name for name in names if name not in parser._option_string_actions])
-    argv = _merge_dotted_flags(parser, argv)
+    refuse_foreign_flags([name for name in names if name not in actions])
+    argv = _merge_dotted_flags(actions, argv)
     flags = parser.parse_args(argv)
     names_model, words = flags.model_tag and not flags.model, list[str]()
     for name in flags.config or ():
         if not name:  # the file that was meant may hold the API key
             parser.error("--config is empty: name a file, or leave it out")
         try:
-            # The second word keeps a list in the file from taking in the command line's model.
-            words += [*config_file_words(Path(name).expanduser(), parser), f"--config={name}"]
+            words += config_file_words(Path(name).expanduser(), actions, parser.prog)
+            words.append(f"--config={name}")  # or a list in the file would consume the model's name
             flags = parser.parse_args([*words, *argv])
         except StartError as error:
             raise StartError(f"{name}: {error}") from error
@@ -153,7 +156,7 @@ def _review_flags(flags: argparse.Namespace) -> None:
         del flags.compilation_config[key]
 
 
-def _merge_dotted_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> list[str]:
+def _merge_dotted_flags(actions: Actions, argv: Sequence[str]) -> list[str]:
     """`--flag.a.b=1` sets one key of a JSON flag, and `--flag.a+=x,y` adds to a list."""
     plain: list[str] = []
     merged: dict[str, Any] = {}
@@ -166,7 +169,7 @@ def _merge_dotted_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) ->
         flag, path, adds, text = dotted.groups()
         text = next(words, "") if text is None else text
         flag = "--compilation-config" if flag == "-cc" else flag
-        action = parser._option_string_actions.get(flag)
+        action = actions.get(flag)
         if action and action.help != argparse.SUPPRESS and action.type is not json_object:
             raise StartError(f"{flag} does not take JSON, so it has no dotted keys")
         *parents, key = f"{flag}.{path.replace('-', '_')}".split(".")
