@@ -46,7 +46,7 @@ class Speculation:
         if "quantization" in given:
             given["quantization"] = given["quantization"].lower()
         longest = given.setdefault("prompt_lookup_max", max(5, given.get("prompt_lookup_min", 1)))
-        # Beside a model, only a longer match is the better guess.
+        # A short match is less accurate than a draft model, so the minimum is higher with one.
         if given.setdefault("prompt_lookup_min", min(4 if has_model else 2, longest)) > longest:
             raise _error("prompt_lookup_min is above prompt_lookup_max")
         return cls(**given)

@@ -21,8 +21,8 @@ class ThreadPlan(NamedTuple):
 
 
 def plan_threads(asked: int | None, machine: Machine, may_pin: bool) -> ThreadPlan:
-    """Unasked, threads are pinned only if there is one for every core that we may use. With fewer,
-    as under a CPU quota, the cores are probably shared, and the system knows which are free."""
+    """By default, threads are pinned only if there is one for every usable core. With fewer, as
+    under a CPU quota, the cores are probably shared, and the OS knows best which are free."""
     listed = listed_cpus()
     count = asked or len(listed) or machine.threads()
     if _bind_setting() == "nobind" or any(map(os.environ.get, OPENMP_BINDINGS)):

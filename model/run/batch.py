@@ -14,7 +14,7 @@ from corelm.ops.runtime.recording import as_tensor
 
 
 class Slots(NamedTuple):
-    """Where a chunk finds and leaves its recurrent state, in a model that has one."""
+    """The slots that a chunk reads its recurrent state from and writes it to, if it has one."""
 
     source: int = 0
     target: int = 0
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]
     wanted: int  # how many of the last ones need their hidden state
     slots: Slots = Slots()
-    text_length: int = 0  # if the sequence's known tokens go on after these
+    text_length: int = 0  # the sequence's length, if it has known tokens after these
 
 
 def flatten(chunks: Sequence[Chunk]) -> tuple[Tensor, BatchLayout, Tensor]:

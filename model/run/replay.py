@@ -38,7 +38,7 @@ class Outputs(NamedTuple):
 
 
 class Replayer:
-    """For steps in which every row is wanted. Recording raises NotReplayableError."""
+    """For steps in which every token has an output row. Recording raises NotReplayableError."""
 
     def __init__(self, model: CausalLM) -> None:
         self.model = model

@@ -30,9 +30,9 @@ class Job:
 
     chunk: Chunk
     sampler: Sampler
-    # Prompt tokens to score, for prompt_logprobs. The wanted rows after theirs give new tokens.
+    # Prompt tokens to score, for prompt_logprobs. The output rows after theirs give new tokens.
     targets: Sequence[int] = ()
-    draft: Sequence[int] = ()  # the guesses that end the chunk; a wrong one voids the rows after it
+    draft: Sequence[int] = ()  # the chunk's last tokens; rows after a rejected one are ignored
     allowed: Sequence[Bitmask | None] = ()  # for each new token; none is empty
     target_scores: list[Scores] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Job:
 
 
 class Row(NamedTuple):
-    """A wanted hidden state. It scores a job's target, or gives a new token, by their index."""
+    """One output row of a step. It scores one of a job's targets, or gives a new token."""
 
     job: Job
     index_in_job: int
@@ -87,8 +87,8 @@ class Runner:
             _take_results(rows[some], tokens.tolist(), scored)
 
     def _top_k(self, rows: list[Row]) -> int:
-        """How many of the best logits are enough for every row, or 0 for all. Once one row has the
-        whole head read from memory, the others may as well share it."""
+        """How many of the best logits are enough for every row, or 0 for all. If one row needs
+        all, the whole head is read from memory anyway, so every row gets all."""
         head = self.model.lm_head
         if not (rows and head.searches):
             return 0

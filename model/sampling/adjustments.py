@@ -34,7 +34,7 @@ NO_BIASES = Biases({}, 0)
 
 
 class Penalties:
-    """One sequence's. Counting a token takes the same time at any length."""
+    """One sequence's penalties. Counting a token takes the same time at any length."""
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int]) -> None:
         self.params = params
@@ -70,7 +70,7 @@ class Penalties:
 
 
 class StepTable:
-    """Joins the tables of a step's draws. One that several draws use is in it once."""
+    """Joins the tables of a step's draws. A table that several draws use is stored once."""
 
     def __init__(self) -> None:
         self._tables: list[Table] = []

@@ -1,4 +1,4 @@
-"""What one sequence asks of the sampler op at each of its tokens."""
+"""One sequence's sampling state, and the inputs that it gives the sampler op for each token."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -44,7 +44,7 @@ class Sampler:
         """How many of the best logits a draw needs after `ahead` more tokens, or 0 for all."""
         if self._needs_all:
             return 0
-        # Each lowered token can fall out of the best, and let one more in.
+        # A token that is biased or penalized may drop out of the top k, so each needs a spare.
         needed = self._top_k + len(self.biases.table)
         needed += len(self._penalties) + ahead if self._penalizes else 0
         return needed if needed <= MOST_CANDIDATES else 0

@@ -28,7 +28,7 @@ class Scores(NamedTuple):
 
 
 class Logits(NamedTuple):
-    """A step's. The rows are whole if any of them needs scores."""
+    """A step's logits. They cover the whole vocabulary if any row needs log-probabilities."""
 
     values: Floats
     hidden: Floats  # the head's input
@@ -36,8 +36,8 @@ class Logits(NamedTuple):
 
     @torch.inference_mode()
     def scores(self, row: int, token_id: int, alternatives: int, exact: Iterable[int]) -> Scores:
-        """A quantized head leaves unlikely tokens rough, but for those that it was told to make
-        `exact`. If a rough one would be reported, the head runs again."""
+        """A quantized head only approximates the logits of unlikely tokens, except those in
+        `exact`. If an approximate one would be reported, the head runs again."""
         head, values, required = self.head, self.values[row], set(exact)
         while True:
             scores = score(values, token_id, alternatives)
@@ -65,10 +65,10 @@ def score(logits: Floats, token_id: int, alternatives: int) -> Scores:
 
 
 def best_indices(values: Floats, count: int) -> Ids:
-    """The places of the `count` largest values, rising. Ties go to the earlier place."""
+    """The indices of the `count` largest values, in rising order. Ties go to the lower index."""
     if count >= len(values):
         return np.arange(len(values))
-    bar = np.partition(values, -count)[-count]
-    chosen = values > bar
-    chosen[np.flatnonzero(values == bar)[: count - np.count_nonzero(chosen)]] = True
+    threshold = np.partition(values, -count)[-count]
+    chosen = values > threshold
+    chosen[np.flatnonzero(values == threshold)[: count - np.count_nonzero(chosen)]] = True
     return np.flatnonzero(chosen)

@@ -28,12 +28,12 @@ class TapedStep(NamedTuple):
 class Binding(NamedTuple):
     """What changes in an argument from step to step."""
 
-    input: int = -1  # the step's input that takes its place
-    per_token: int = 0  # its first axis, or its value, is this many times the number of tokens
+    input: int = -1  # the step's input that replaces it
+    per_token: int = 0  # replay sets its value, or its first axis, to per_token * tokens
 
 
 class Recording:
-    """It writes to the tensors of `large`, and takes up to as many tokens."""
+    """A replay writes to the tensors of `large`, and takes at most `large.tokens` tokens."""
 
     def __init__(self, kernels: Any, large: TapedStep, small: TapedStep) -> None:
         if [call.kernel for call in large.calls] != [call.kernel for call in small.calls]:
@@ -85,7 +85,7 @@ class Recording:
             return 0
         each = int(large // self._large.tokens)
         if (large, small) != (each * self._large.tokens, each * self._small_tokens):
-            raise NotReplayableError("a size is no multiple of the number of tokens")
+            raise NotReplayableError("a size is not a multiple of the number of tokens")
         return each
 
 

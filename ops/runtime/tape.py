@@ -1,4 +1,4 @@
-"""Notes the kernel calls that a function would make, without making them."""
+"""Records the kernel calls that a function would make, without making them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ class Call(NamedTuple):
 
 
 class Tape:
-    """It holds only kernel calls, so it refuses a function in which torch itself computes.
+    """A list of kernel calls. Recording raises NotReplayableError if torch computes anything.
 
     Tapes that are never replayed at the same time can share their `buffers`.
     """
@@ -47,7 +47,7 @@ class Tape:
             self.next_layer()  # also if torch has raised: it was given tensors that nothing filled
 
     def next_layer(self) -> None:
-        """What a layer allocates must be dead two layers later, when its memory is used again."""
+        """A layer's buffers are reused two layers later, so its tensors must not outlive that."""
         if self.missed_op:
             raise NotReplayableError(f"torch runs {self.missed_op}")
         self._layers, self._allocations = self._layers + 1, 0

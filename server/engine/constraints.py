@@ -19,7 +19,7 @@ from corelm.server.text.grammar import CompiledGrammar, Grammar, GrammarCompiler
 from corelm.server.text.reply_form import ReplyForm
 from corelm.server.text.tokenizer import Tokenizer
 
-GRAMMAR_PATIENCE = 0.003  # seconds that a step waits for grammars before it goes on without them
+GRAMMAR_TIMEOUT = 0.003  # seconds that a step waits for grammars before it goes on without them
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class TokenRules:
 
     vocab_size: int
     grammar: CompiledGrammar | None
-    must_finish: bool  # a reply that a stop cuts short of the grammar's end is incomplete
+    must_finish: bool  # stopping before the grammar's end gives the finish reason "length"
     allowed: Bitmask | None  # from allowed_token_ids
     bad_sequences: Sequence[Sequence[int]]
     min_tokens: int
@@ -115,9 +115,11 @@ class Constraints:
             masks.append(all_but(banned, rules.vocab_size))
         mask: Bitmask | None = np.bitwise_and.reduce(masks) if masks else None
         if len(output) < rules.min_tokens:
-            going_on = all_but([], rules.vocab_size) & ~rules.endings
-            going_on = going_on if mask is None else going_on & mask
-            mask = going_on if going_on.any() else mask  # a finished grammar must be able to end
+            non_ending = all_but([], rules.vocab_size) & ~rules.endings
+            non_ending = non_ending if mask is None else non_ending & mask
+            mask = (
+                non_ending if non_ending.any() else mask
+            )  # a finished grammar must be able to end
         return mask
 
     def _advance(self, start: LLMatcher, token_ids: list[int], draft: list[int]) -> list[Bitmask]:
@@ -139,12 +141,12 @@ class Pausable(Protocol):
 
 
 def pause_for_grammars(running: Sequence[Pausable]) -> None:
-    """Pauses each sequence whose next mask is late, so that a slow grammar stalls no other."""
+    """Pauses each sequence whose next mask is late, so that a slow grammar stalls only its own."""
     masks = {s: mask for s in running if s.constraints and (mask := s.constraints.pending)}
     if not masks:
         return
     if len(masks) == len(running):
-        wait(masks.values(), 10 * GRAMMAR_PATIENCE, FIRST_COMPLETED)
-    wait([mask for sequence, mask in masks.items() if not sequence.is_paused], GRAMMAR_PATIENCE)
+        wait(masks.values(), 10 * GRAMMAR_TIMEOUT, FIRST_COMPLETED)
+    wait([mask for sequence, mask in masks.items() if not sequence.is_paused], GRAMMAR_TIMEOUT)
     for sequence, mask in masks.items():
         sequence.is_paused = not mask.done()

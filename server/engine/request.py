@@ -26,7 +26,7 @@ class EngineRequest:
     biases: Biases = NO_BIASES
     end_text: str = ""  # a stop string that counts as the model's own end
     arrival: float = field(default_factory=time.monotonic)
-    sequence_class: Any = None  # a subclass of SequenceState, for what is not generation
+    sequence_class: Any = None  # a subclass of SequenceState, for pooling
 
     @cached_property
     def stop_token_ids(self) -> frozenset[int]:

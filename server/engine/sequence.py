@@ -28,7 +28,7 @@ class SequenceState(Schedulable):
     ) -> None:
         params, max_len, eos_token_ids = request.params, validator.max_len, request.eos_token_ids
         prompt = request.prompts[choice // params.n]
-        # A prompt's first choice scores it for all. Cached tokens would have no log-probabilities.
+        # Only a prompt's first choice computes prompt_logprobs, and it skips the prefix cache.
         self.scores_prompt = params.prompt_logprobs is not None and choice % params.n == 0
         super().__init__(list(prompt), request, not self.scores_prompt, request.cache_salt)
         self.request = request
@@ -57,7 +57,7 @@ class SequenceState(Schedulable):
 
     @property
     def draft_end(self) -> int:
-        """A draft stays within the reply, its blocks, and the texts that share its RoPE."""
+        """A draft may not pass the reply's limit, its blocks, or LongRoPE's short length."""
         end = min(self.final_length - 1, len(self.blocks) * BLOCK_SIZE)
         return end if self.is_long else min(end, self._short_length)
 

@@ -1,4 +1,4 @@
-"""Appends a batch's results, so that a rerun can go on."""
+"""Appends a batch's results, so that a rerun can resume."""
 
 import fcntl
 import json
@@ -22,7 +22,7 @@ RESULT = re.compile(re.escape(RESULT_START) + rb'([0-9a-f]{16})"')
 
 
 class ResultFile:
-    """`fingerprint` stands for the model's weights. A result without one has its model's name."""
+    """`fingerprint` identifies the weights. A result without one is matched by its model's name."""
 
     def __init__(self, file: BinaryIO, fingerprint: str, model_names: Sequence[str]) -> None:
         self.file, self._fingerprint, self._model_names = file, fingerprint, model_names
@@ -31,7 +31,7 @@ class ResultFile:
         self.earlier = len(self._keys)
 
     def successes(self) -> Iterator[tuple[int, bytes]]:
-        """Each with its line's key. Errors, and a line that a kill cut short, are rejects."""
+        """Yields each with its request's key. An error or a truncated line sets `has_rejects`."""
         self.file.seek(0)
         for text in filter(bytes.strip, self.file):
             is_cut = not text.endswith(b"\n") and RESULT_START.startswith(text[: len(RESULT_START)])
@@ -42,7 +42,7 @@ class ResultFile:
                 yield int(result["id"].removeprefix("batch_req_"), 16), text
 
     def unanswered(self, lines: Iterable[Line]) -> Iterator[Line]:
-        """Each earlier result stands for one line, so a repeated line gets as many results."""
+        """Each earlier result answers one line, so n equal lines get n results."""
         used = np.zeros(len(self._keys) + 1, np.int32)  # counted at the first of equal keys
         for line in lines:
             key = np.uint64(int(line.key, 16))
@@ -79,7 +79,7 @@ class ResultFile:
 
 @contextmanager
 def open_results(path: Path, fingerprint: str, model_names: Sequence[str]) -> Iterator[ResultFile]:
-    """Its errors are taken out, because their lines are tried again."""
+    """Removes failed results from the file, because their requests are retried."""
     path = path.resolve()
     with ExitStack() as files:
         results = ResultFile(files.enter_context(_locked(path)), fingerprint, model_names)

@@ -8,7 +8,7 @@ from corelm.configs.engine import BLOCK_SIZE
 
 # A full block's key is its tokens and the serial number of the prefix that comes before it.
 # Keys are compared whole, so a hash collision cannot give one prompt another's KV cache.
-# The empty prefix is whatever else the blocks depend on, such as a cache salt.
+# The first block's prefix is whatever else the blocks depend on, such as a cache salt.
 Prefix = Hashable
 Key = tuple[Prefix, tuple[int, ...]]
 
@@ -66,7 +66,7 @@ class BlockPool:
                     self._empty.append(block)
 
     def publish(self, block: int, prefix: Prefix, tokens: Sequence[int]) -> int:
-        """Offers a full block for reuse. Returns the serial number of the prefix that it ends."""
+        """Adds a full block to the prefix cache. Returns its prefix's serial number."""
         key = prefix, tuple(tokens)
         if key not in self._cached:
             self._cached[key] = block, next(self._serials)

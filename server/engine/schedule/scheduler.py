@@ -139,7 +139,7 @@ class Scheduler(Generic[S]):
         """Counts the last draft's accepted tokens as computed. They are known tokens by now."""
         sequence.computed += count
         if self.states:
-            self.states.wind_back(sequence, sequence.computed)
+            self.states.roll_back(sequence, sequence.computed)
         self._publish(sequence, sequence.computed - count)
 
     def _seat(self) -> None:
@@ -219,7 +219,7 @@ class Scheduler(Generic[S]):
         while end < draft_end and not budget.spent:
             end += budget.take(end, 1)
         if self.states:
-            sequence.slots = self.states.try_draft(
+            sequence.slots = self.states.snapshot_draft(
                 sequence, sequence.slots, range(positions.stop, end)
             )
         return range(positions.start, end)

@@ -1,8 +1,8 @@
 """Slots for recurrent states: one for each running sequence, and snapshots in the rest.
 
-A state cannot be rewound, so a cached prefix can be reused only up to its last snapshot, and a
-draft is checked with a copy of the state from before each guess.
-A snapshot is known by the serial number of its prefix (blocks.py).
+A state cannot be run backwards. So a cached prefix can be reused only up to its last snapshot, and
+checking a draft takes a snapshot before each guess.
+A snapshot is keyed by the serial number of its prefix (blocks.py).
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,7 +14,7 @@ from corelm.server.engine.schedule.blocks import BlockPool, Prefix
 
 # A chat prompt ends with a few tokens that open the reply, which may differ in the next turn.
 UNSURE_TOKENS = 8
-# With fewer slots for each sequence, the snapshots of replies would push out those of prompts.
+# With fewer slots per sequence than this, snapshots of replies would evict those of prompts.
 ROOMY_SLOTS = 5
 
 
@@ -33,11 +33,11 @@ class SlotPool(BlockPool):
 
 
 @dataclass
-class Holder:
+class SequenceSlots:
     slot: int
     source: int | None  # the snapshot that its first chunk will start from
-    marks: tuple[int, int]  # lengths at which later prompts are likely to diverge from it
-    latest: int | None = None  # past the marks, it keeps only its latest snapshot
+    branch_points: tuple[int, int]  # lengths at which later prompts are likely to diverge from it
+    latest: int | None = None  # past the branch points, it keeps only its latest snapshot
 
 
 class StatePool:
@@ -49,18 +49,20 @@ class StatePool:
 
     def clear(self) -> None:
         self.slots.clear()
-        self._holders: dict[Hashable, Holder] = {}
-        # Snapshots in use by the present step. They are neither offered nor evicted until it ends.
+        self._sequences: dict[Hashable, SequenceSlots] = {}
+        # Snapshots in use by the present step. They are not reused or evicted until it ends.
         self._read: list[int] = []
         self._written: dict[int, int] = {}
-        self._trials: dict[Hashable, dict[int, int]] = {}  # those copies' slots, by their lengths
+        self._draft_snapshots: dict[Hashable, dict[int, int]] = {}  # slots, by prefix length
 
     def end_step(self) -> None:
         for prefix, slot in self._written.items():
             self.slots.publish(slot, prefix, ())
         self.slots.release([*self._read, *self._written.values()])
-        self.slots.release([slot for trial in self._trials.values() for slot in trial.values()])
-        self._read, self._written, self._trials = [], {}, {}
+        self.slots.release(
+            [slot for copies in self._draft_snapshots.values() for slot in copies.values()]
+        )
+        self._read, self._written, self._draft_snapshots = [], {}, {}
 
     def reusable(self, prefixes: Sequence[int]) -> int | None:
         """How many of a new sequence's cached blocks it can skip. None if it has to wait."""
@@ -75,46 +77,51 @@ class StatePool:
         source = self.slots.find(prefixes[skipped - 1]) if skipped else None
         if source is not None:
             self.slots.share(source)
-        marks = len(prefixes) * BLOCK_SIZE, (length - UNSURE_TOKENS) // BLOCK_SIZE * BLOCK_SIZE
-        self._holders[sequence] = Holder(self.slots.allocate(1)[0], source, marks)
+        branch_points = (
+            len(prefixes) * BLOCK_SIZE,
+            (length - UNSURE_TOKENS) // BLOCK_SIZE * BLOCK_SIZE,
+        )
+        self._sequences[sequence] = SequenceSlots(self.slots.allocate(1)[0], source, branch_points)
 
     def advance(self, sequence: Hashable, prefixes: Mapping[int, int]) -> Slots:
-        """For a chunk that completes these prefixes, by their lengths."""
-        holder, snapshots = self._holders[sequence], {}
+        """The slots of a chunk. `prefixes` has the serial numbers that it completes, by length."""
+        own, snapshots = self._sequences[sequence], {}
         for length, prefix in prefixes.items():
             if prefix in self._written or self.slots.find(prefix) is not None:
                 continue
-            if length > max(holder.marks) and self.slots.size >= ROOMY_SLOTS * len(self._holders):
-                if holder.latest is not None:
-                    self.slots.forget(holder.latest)
-                holder.latest = prefix
-            elif length not in holder.marks:
+            if length > max(own.branch_points) and self.slots.size >= ROOMY_SLOTS * len(
+                self._sequences
+            ):
+                if own.latest is not None:
+                    self.slots.forget(own.latest)
+                own.latest = prefix
+            elif length not in own.branch_points:
                 continue
             if self.slots.free:
                 snapshots[length] = self._written[prefix] = self.slots.allocate(1)[0]
-        source, holder.source = holder.source, None
+        source, own.source = own.source, None
         if source is not None:
             self._read.append(source)
-        return Slots(holder.slot if source is None else source, holder.slot, snapshots)
+        return Slots(own.slot if source is None else source, own.slot, snapshots)
 
     def slot_of(self, sequence: Hashable) -> int:
-        return self._holders[sequence].slot
+        return self._sequences[sequence].slot
 
     def room_for_draft(self, slots: Slots, length: int) -> int:
-        """A token gives only one copy. Half of the free slots stay with their snapshots."""
+        """Each position can save one state snapshot. A draft may take half of the free slots."""
         return 0 if length in slots.snapshots else (self.slots.free + 1) // 2
 
-    def try_draft(self, sequence: Hashable, slots: Slots, lengths: range) -> Slots:
+    def snapshot_draft(self, sequence: Hashable, slots: Slots, lengths: range) -> Slots:
         copies = dict(zip(lengths, self.slots.allocate(len(lengths)), strict=True))
-        self._trials[sequence] = copies
+        self._draft_snapshots[sequence] = copies
         return slots._replace(snapshots={**slots.snapshots, **copies})
 
-    def wind_back(self, sequence: Hashable, length: int) -> None:
-        """To the last token that was right. If all were, the state is there already."""
-        holder, copies = self._holders[sequence], self._trials[sequence]
+    def roll_back(self, sequence: Hashable, length: int) -> None:
+        """Restores the state after the last accepted token. If all were accepted, it is current."""
+        own, copies = self._sequences[sequence], self._draft_snapshots[sequence]
         if length in copies:
-            holder.slot, copies[length] = copies[length], holder.slot
+            own.slot, copies[length] = copies[length], own.slot
 
     def release(self, sequence: Hashable) -> None:
-        holder = self._holders.pop(sequence)
-        self.slots.release([holder.slot] if holder.source is None else [holder.slot, holder.source])
+        own = self._sequences.pop(sequence)
+        self.slots.release([own.slot] if own.source is None else [own.slot, own.source])

@@ -23,7 +23,7 @@ class TokenBudget:
         return self.has_cut or self.tokens == 0
 
     def leave_room_for_prefill(self) -> None:
-        """However long the decoding takes, prefill may add half as much."""
+        """Prefill always gets at least half as much work as the step's decoding took."""
         self.work = max(self.work, 1.5 * self.work_done)
 
     def take(self, position: int, wanted: int) -> int:

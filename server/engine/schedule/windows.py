@@ -1,7 +1,7 @@
-"""The scheduler for a model with a sliding window, whose layers keep pages (model/load/windows.py).
+"""The scheduler for sliding-window layers, which have their own block pool (model/load/windows.py).
 
-A sequence holds pages only for its window and its next tokens. A full page is published under the
-serial number of its prefix, and stays cached once it is behind the window, until it is needed.
+A sequence holds window blocks only for its window and its next tokens. A full one is published
+under the serial number of its prefix, and stays cached behind the window until it is evicted.
 """
 
 import math
@@ -17,22 +17,22 @@ from corelm.server.engine.schedule.token_budget import TokenBudget
 
 
 class WindowedScheduler(Scheduler[S]):
-    """A sequence runs only if the most pages that it may need are set aside for it."""
+    """A sequence runs only if the pool can reserve all the window blocks that it may need."""
 
     def __init__(self, pages: Pages, window: int, step_tokens: int, *settings: Any) -> None:
-        self.pages, self.window = SlotPool(pages.size), window
+        self.window_pool, self.window = SlotPool(pages.size), window
         self._table = pages.table.numpy()
-        self._most_each = pages_per_sequence(window)
+        self._most_per_sequence = pages_per_sequence(window)
         self._capacity = pages.size - pages_per_step(step_tokens)
         super().__init__(*settings)
 
     def clear(self) -> None:
         super().clear()
-        self.pages.clear()
-        self._held: dict[S, dict[int, int]] = {}  # pages, by the index of their block, in order
+        self.window_pool.clear()
+        self._held: dict[S, dict[int, int]] = {}  # window blocks, by index in the block table
 
     def usage(self) -> float:
-        return max(super().usage(), 1 - self.pages.free / self.pages.size)
+        return max(super().usage(), 1 - self.window_pool.free / self.window_pool.size)
 
     def schedule(self, budget: TokenBudget) -> dict[S, range]:
         for sequence in self.running:
@@ -49,26 +49,26 @@ class WindowedScheduler(Scheduler[S]):
     def _release_behind(self, sequence: S) -> None:
         held, first = self._held[sequence], self._first_needed(sequence.computed)
         while held and (index := next(iter(held))) < first:
-            self.pages.release([held.pop(index)])
+            self.window_pool.release([held.pop(index)])
 
     def _hold_ahead(self, sequence: S) -> None:
         held, blocks = self._held[sequence], sequence.blocks
         first = next(reversed(held)) + 1 if held else sequence.computed // BLOCK_SIZE
         end = min(len(blocks), math.ceil((sequence.computed + AHEAD) / BLOCK_SIZE))
-        for index, page in enumerate(self.pages.allocate(end - first), first):
-            held[index] = self._table[blocks[index]] = page
+        for index, window_block in enumerate(self.window_pool.allocate(end - first), first):
+            held[index] = self._table[blocks[index]] = window_block
 
     def _fits(self, sequence: S, shared: int = 0, leaving: Sequence[S] = ()) -> bool:
         counts = [len(other.blocks) for other in {*self.running} - {sequence, *leaving}]
         counts.append(math.ceil(len(sequence.tokens) / BLOCK_SIZE) + SPARE_BLOCKS)
-        has_pages = sum(min(count, self._most_each) for count in counts) <= self._capacity
-        return has_pages and super()._fits(sequence, shared, leaving)
+        has_room = sum(min(count, self._most_per_sequence) for count in counts) <= self._capacity
+        return has_room and super()._fits(sequence, shared, leaving)
 
     def _hits(self, sequence: S) -> list[tuple[int, int]]:
-        """As far as the pages of the window that ends there are cached too."""
+        """The longest cached prefix whose last window is cached too."""
         hits, usable, gap = super()._hits(sequence), 0, -1
         for index, (_, serial) in enumerate(hits):
-            gap = index if self.pages.find(serial) is None else gap
+            gap = index if self.window_pool.find(serial) is None else gap
             usable = index + 1 if gap < self._first_needed((index + 1) * BLOCK_SIZE) else usable
         return hits[:usable]
 
@@ -77,10 +77,10 @@ class WindowedScheduler(Scheduler[S]):
             held = self._held[sequence] = {}
             hits = [*enumerate(self._hits(sequence))]
             for index, (block, serial) in hits[self._first_needed(sequence.computed) :]:
-                page = self.pages.find(serial)
-                assert page is not None
-                self.pages.share(page)
-                held[index] = self._table[block] = page
+                window_block = self.window_pool.find(serial)
+                assert window_block is not None
+                self.window_pool.share(window_block)
+                held[index] = self._table[block] = window_block
         super()._grow(sequence)
         self._hold_ahead(sequence)
 
@@ -88,9 +88,9 @@ class WindowedScheduler(Scheduler[S]):
         self._hold_ahead(sequence)
         prefixes = super()._publish(sequence, start)
         for end, serial in prefixes.items():
-            self.pages.publish(self._held[sequence][end // BLOCK_SIZE - 1], serial, ())
+            self.window_pool.publish(self._held[sequence][end // BLOCK_SIZE - 1], serial, ())
         return prefixes
 
     def _stop(self, sequence: S) -> None:
         super()._stop(sequence)
-        self.pages.release([*self._held.pop(sequence).values()])
+        self.window_pool.release([*self._held.pop(sequence).values()])

@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 from corelm.configs.sampling import SamplingParams
 from corelm.server.engine.sequence import SequenceState
 
-CONFIDENCES = (0.15, 0.3, 0.5, 0.7, 0.9)  # the bounds between kinds of guess
+CONFIDENCES = (0.15, 0.3, 0.5, 0.7, 0.9)  # the bounds between buckets
 PRIOR_GUESSES = 4
 
 
 class Guess(NamedTuple):
     token: int
-    kind: tuple[int, bool]
+    bucket: tuple[int, bool]
 
     @classmethod
     def of(cls, token: int, probability: float, params: SamplingParams) -> "Guess":
@@ -33,36 +33,38 @@ class Rate:
 
 
 class Acceptance:
-    """A guess that was not worth checking is judged too, once the real token is known."""
+    """Acceptance rates. Guesses left out of a draft count too, once the token is known."""
 
     def __init__(self) -> None:
         self._overall = Rate(0.8, window=16)
-        self._kinds = {
+        self._buckets = {
             (level, is_greedy): Rate(0.5 + 0.48 * level / len(CONFIDENCES), window=50)
             for level in range(len(CONFIDENCES) + 1)
             for is_greedy in (False, True)
         }
-        self._open: WeakKeyDictionary[SequenceState, tuple[int, list[Guess]]] = WeakKeyDictionary()
+        self._unjudged: WeakKeyDictionary[SequenceState, tuple[int, list[Guess]]] = (
+            WeakKeyDictionary()
+        )
 
     @property
     def rate(self) -> float:
         return self._overall.value
 
     def chance(self, guess: Guess) -> float:
-        """That it is right, if the guesses before it are."""
-        return self._kinds[guess.kind].value
+        """The probability that it is accepted, given that the guesses before it are."""
+        return self._buckets[guess.bucket].value
 
     def expect(self, sequence: SequenceState, guesses: list[Guess]) -> None:
-        self._open[sequence] = len(sequence.tokens), guesses
+        self._unjudged[sequence] = len(sequence.tokens), guesses
 
     def learn(self, sequences: Iterable[SequenceState]) -> None:
         for sequence in sequences:
-            start, guesses = self._open.pop(sequence, (0, []))
+            start, guesses = self._unjudged.pop(sequence, (0, []))
             for guess, actual in zip(
                 guesses, sequence.tokens[start : start + len(guesses)], strict=False
             ):
                 is_right = guess.token == actual
-                self._kinds[guess.kind].record(is_right)
+                self._buckets[guess.bucket].record(is_right)
                 self._overall.record(is_right)
                 if not is_right:
                     break

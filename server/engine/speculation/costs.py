@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 LEAST_PREFILL = 16  # tokens; a shorter step may be bound by memory
-ASSUMED_ROWS = 4  # a step is first taken to hold the arithmetic of at least so many rows
-LONGEST_STEP = 10  # with its drafting, in plain steps; any more is taken for a pause of the process
+ASSUMED_ROWS = 4  # one row's arithmetic is assumed to take at most 1/4 of a step
+LONGEST_STEP = 10  # in plain steps, drafting included; longer means that the process was paused
 
 
 def moving_average(average: float, value: float, decay: float) -> float:
@@ -12,12 +12,12 @@ def moving_average(average: float, value: float, decay: float) -> float:
 
 
 def timed_average(average: float, seconds: float, decay: float) -> float:
-    """From 0 for none. A pause of the process, however long, counts as twice the average."""
+    """An average of 0 means no samples yet. Outliers are capped at twice the average."""
     return moving_average(average, min(seconds, 2 * average), decay) if average else seconds
 
 
 class Arithmetic:
-    """How long one row's arithmetic takes. Prefill shows that, and other steps bound it."""
+    """The compute time of one row. Prefill measures it, and other steps give an upper bound."""
 
     def __init__(self) -> None:
         self.seconds = 0.0  # until a prefill has been timed
@@ -44,7 +44,7 @@ class Correction:
         last_estimated, last_real = self._last or (estimated, real)
         self._last = estimated, real
         expected = (estimated - last_estimated) / unit
-        # A change that is far from the expected one counts only in part.
+        # Outliers are clipped.
         surprise = (real - last_real) / unit - self.factor * expected
         change = self.factor * expected + min(0.5, max(-0.5, surprise))
         self._products = self.DECAY * self._products + expected * change
@@ -62,7 +62,7 @@ class Costs:
         self._whole_seconds, self._tokens = 0.0, float(sequences)  # of a step with its drafting
 
     def record(self, seconds: float, drafting: float, lengths: Sequence[int], tokens: int) -> None:
-        """A step checked drafts of these lengths, and gave so many tokens."""
+        """A step checked drafts of these lengths, and produced `tokens` tokens."""
         estimated = sum(self._estimate(i + 1) for length in lengths for i in range(length))
         self._correction.record(estimated, seconds, self.plain_seconds or seconds)
         least = seconds * self.sequences / (self.sequences + sum(lengths))
@@ -82,8 +82,8 @@ class Costs:
         return chance * token_seconds - self._correction.factor * self._estimate(depth)
 
     def _estimate(self, depth: int) -> float:
-        """What checking that guess adds to a step. Up to half of its arithmetic hides behind the
-        reading of the weights, until the rows before it fill most of the step."""
+        """The seconds that checking that guess adds. Up to half of its compute overlaps with
+        reading the weights, until the earlier rows make the step compute-bound."""
         step = self.plain_seconds
         most = step / max(ASSUMED_ROWS, self.sequences)
         whole = min(self._arithmetic.seconds or most, most)

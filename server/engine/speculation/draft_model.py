@@ -16,16 +16,16 @@ from corelm.ops.sampler import NO_TOKEN
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation.acceptance import Acceptance, Guess
 from corelm.server.engine.speculation.costs import Costs, timed_average
-from corelm.server.engine.speculation.draft_cache import DraftCache, Place, Places
+from corelm.server.engine.speculation.draft_cache import Cursor, Cursors, DraftCache
 from corelm.server.engine.speculation.drafter import Drafts
 from corelm.server.engine.speculation.guessing_sampler import GuessingSampler
 from corelm.server.engine.speculation.lookup import PromptLookup
 from corelm.server.engine.speculation.probing import ProbingBudget
 
-MOST_PENDING = 12  # known tokens that are read along with the first guess; more are read before it
+MOST_PENDING = 12  # unread tokens that may share the first guess's step; more need a catch-up
 CATCH_UP_TOKENS = 256  # in one step, so that a long prompt causes no long pause
-MARGIN = 1.2  # by which the expected gain of a first guess must exceed its cost
-HOPED_RATE = 0.9  # unless drafting would pay at this rate, it is not even probed
+MARGIN = 1.2  # a first guess must be expected to gain this many times its cost
+BEST_CASE_RATE = 0.9  # no probes are made if drafting would lose time even at this acceptance rate
 
 logger = logging.getLogger(__name__)
 
@@ -35,15 +35,15 @@ class Attempt:
     """One sequence's drafting in one step."""
 
     sequence: SequenceState
-    place: Place
-    room: int
+    cursor: Cursor
+    limit: int
     sampler: GuessingSampler
     guesses: list[Guess] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)  # the guesses that are worth checking
     chance: float = 1  # that all are right
 
     def gain(self, chance: float, costs: Costs) -> float:
-        """Of one more guess, which has this chance if the others are right."""
+        """The seconds saved by one more guess, which has this chance if the others are right."""
         return costs.gain(self.chance * chance, len(self.draft) + 1)
 
 
@@ -66,26 +66,26 @@ class ModelDrafter:
         self._relative_cost = self._relative_size = relative_size
         self._has_failed = False
 
-    def draft(self, rooms: Mapping[SequenceState, int], costs: Costs) -> Drafts:
-        self.acceptance.learn(rooms)
-        loss = _loss(self.acceptance.rate, MARGIN * self._relative_cost, len(rooms), costs)
-        hoped_cost = min(self._relative_cost, self._relative_size)
-        could_pay = _loss(HOPED_RATE, hoped_cost, len(rooms), costs) < 0
+    def draft(self, limits: Mapping[SequenceState, int], costs: Costs) -> Drafts:
+        self.acceptance.learn(limits)
+        loss = _loss(self.acceptance.rate, MARGIN * self._relative_cost, len(limits), costs)
+        best_case_cost = min(self._relative_cost, self._relative_size)
+        could_pay = _loss(BEST_CASE_RATE, best_case_cost, len(limits), costs) < 0
         self.probing.save(costs.plain_seconds, is_drafting=loss <= 0)
         if loss > 0 and not (could_pay and self.probing.affords(loss, 0)):
             return {}
-        with self.cache.places(list(rooms)) as places:
-            if loss > 0 and not self.probing.affords(loss, _unread(places)):
+        with self.cache.cursors(list(limits)) as cursors:
+            if loss > 0 and not self.probing.affords(loss, _unread(cursors)):
                 return {}
-            self._catch_up(places, is_probe=loss > 0)
+            self._catch_up(cursors, is_probe=loss > 0)
             attempts = [
-                Attempt(sequence, place, rooms[sequence], self._sampler(sequence))
-                for sequence, place in places.items()
-                if len(sequence.tokens) - place.computed <= MOST_PENDING
+                Attempt(sequence, cursor, limits[sequence], self._sampler(sequence))
+                for sequence, cursor in cursors.items()
+                if len(sequence.tokens) - cursor.computed <= MOST_PENDING
             ]
-            going = attempts
-            while going:
-                going = self._guess(going, costs)
+            continuing = attempts
+            while continuing:
+                continuing = self._guess(continuing, costs)
         if attempts and loss > 0:
             self.probing.spend(loss)
         for attempt in attempts:
@@ -96,19 +96,19 @@ class ModelDrafter:
     def _guess(self, attempts: list[Attempt], costs: Costs) -> list[Attempt]:
         """One step of the draft model. Returns the attempts that go on."""
         started = time.perf_counter()
-        # A second row costs next to nothing, but not a second one for each of many sequences.
+        # A hint adds a row, which is nearly free only for a single sequence.
         jobs = [self._job(attempt, takes_hint=len(attempts) == 1) for attempt in attempts]
         self.runner.run(jobs)
         if len(jobs) == costs.sequences:
             cost = (time.perf_counter() - started) / costs.plain_seconds
             self._relative_cost = timed_average(self._relative_cost, cost, 0.9)
-        going, rate = [], self.acceptance.rate
+        continuing, rate = [], self.acceptance.rate
         for attempt, job in zip(attempts, jobs, strict=True):
-            attempt.place.computed = len(attempt.sequence.tokens)
+            attempt.cursor.computed = len(attempt.sequence.tokens)
             if self._extend(attempt, job, costs) and attempt.gain(rate, costs) > 0:
-                going.append(attempt)
-        gain = sum(attempt.gain(rate, costs) for attempt in going)
-        return going if gain > self._relative_cost * costs.plain_seconds else []
+                continuing.append(attempt)
+        gain = sum(attempt.gain(rate, costs) for attempt in continuing)
+        return continuing if gain > self._relative_cost * costs.plain_seconds else []
 
     def _extend(self, attempt: Attempt, job: Job, costs: Costs) -> bool:
         """Adds the job's guesses while they are worth checking. Returns whether more may follow."""
@@ -125,21 +125,21 @@ class ModelDrafter:
             if not self._has_failed:
                 logger.warning("The draft model's logits are not finite: it may be damaged.")
             self._has_failed = True
-        return not job.failed and len(attempt.draft) < attempt.room
+        return not job.failed and len(attempt.draft) < attempt.limit
 
     def _job(self, attempt: Attempt, takes_hint: bool) -> Job:
-        sequence, place, guesses = attempt.sequence, attempt.place, attempt.draft
+        sequence, cursor, guesses = attempt.sequence, attempt.cursor, attempt.draft
         if guesses:
-            source = place.known.target if len(guesses) == 1 else place.guessed
-            start, slots = len(sequence.tokens) + len(guesses) - 1, Slots(source, place.guessed)
+            source = cursor.known.target if len(guesses) == 1 else cursor.guessed
+            start, slots = len(sequence.tokens) + len(guesses) - 1, Slots(source, cursor.guessed)
             tokens = guesses[-1:]
         else:
-            start, slots = place.computed, place.known
+            start, slots = cursor.computed, cursor.known
             tokens = self._known(sequence, start)
         hint = []
-        if self.hints and takes_hint and len(guesses) + 2 <= attempt.room:
+        if self.hints and takes_hint and len(guesses) + 2 <= attempt.limit:
             hint = [t for t in self.hints.hint(sequence, guesses) if t < self.vocab_size]
-        # Scoring the earlier tokens makes every row a wanted one, so that the step is replayed.
+        # Scoring the earlier tokens gives every row an output, which step replay requires.
         chunk = Chunk(tokens + hint, start, sequence.blocks, len(tokens + hint), slots)
         # It follows allowed_token_ids. A guess that breaks any other rule ends the draft.
         allowed = rules.allowed if (rules := sequence.request.rules) else None
@@ -147,16 +147,16 @@ class ModelDrafter:
             allowed = np.resize(allowed, words(self.runner.model.lm_head.vocab_size))
         return Job(chunk, attempt.sampler, tokens[1:], hint, [allowed] * (1 + len(hint)))
 
-    def _catch_up(self, places: Places, is_probe: bool) -> None:
+    def _catch_up(self, cursors: Cursors, is_probe: bool) -> None:
         jobs, left = [], CATCH_UP_TOKENS
-        for sequence, place in places.items():
-            if left and (behind := len(sequence.tokens) - place.computed) > MOST_PENDING:
-                tokens = self._known(sequence, place.computed, min(behind - 1, left))
+        for sequence, cursor in cursors.items():
+            if left and (behind := len(sequence.tokens) - cursor.computed) > MOST_PENDING:
+                tokens = self._known(sequence, cursor.computed, min(behind - 1, left))
                 chunk = Chunk(
-                    tokens, place.computed, sequence.blocks, 0, place.known, len(sequence.tokens)
+                    tokens, cursor.computed, sequence.blocks, 0, cursor.known, len(sequence.tokens)
                 )
                 jobs.append(Job(chunk, self._sampler(sequence)))
-                place.computed, left = place.computed + len(tokens), left - len(tokens)
+                cursor.computed, left = cursor.computed + len(tokens), left - len(tokens)
         if jobs:
             started = time.perf_counter()
             self.runner.run(jobs)
@@ -166,7 +166,7 @@ class ModelDrafter:
                 self.probing.spend(seconds)
 
     def _known(self, sequence: SequenceState, start: int, count: int = MOST_PENDING) -> list[int]:
-        """A token that the draft model lacks is replaced."""
+        """Tokens outside the draft model's vocabulary become 0."""
         return [t if t < self.vocab_size else 0 for t in sequence.tokens[start : start + count]]
 
     def _sampler(self, sequence: SequenceState) -> GuessingSampler:
@@ -177,11 +177,11 @@ class ModelDrafter:
 
 
 def _loss(rate: float, relative_cost: float, sequences: int, costs: Costs) -> float:
-    """The seconds that a first guess for each sequence loses, on average. Negative if it pays."""
+    """The seconds that a first guess for each sequence loses, on average. Negative for a gain."""
     return relative_cost * costs.plain_seconds - sequences * max(0, costs.gain(rate, 1))
 
 
-def _unread(places: Places) -> int:
-    """The tokens that need catching up on."""
-    behind = (len(sequence.tokens) - place.computed for sequence, place in places.items())
+def _unread(cursors: Cursors) -> int:
+    """How many tokens the draft model must read to catch up."""
+    behind = (len(sequence.tokens) - cursor.computed for sequence, cursor in cursors.items())
     return sum(count for count in behind if count > MOST_PENDING)

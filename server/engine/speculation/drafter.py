@@ -1,4 +1,4 @@
-"""What a drafter is."""
+"""The interface of a drafter."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -10,5 +10,5 @@ Drafts = dict[SequenceState, list[int]]
 
 
 class Drafter(Protocol):
-    def draft(self, rooms: Mapping[SequenceState, int], costs: Costs) -> Drafts:
-        """Guesses for any of these sequences, up to so many tokens. Their tokens only grow."""
+    def draft(self, limits: Mapping[SequenceState, int], costs: Costs) -> Drafts:
+        """Drafts for any of these sequences, each within its limit. Their tokens only grow."""

@@ -13,7 +13,7 @@ LIKELY_WITHIN = 6  # of the largest logit
 
 
 class GuessingSampler(Sampler):
-    """A sequence's own sampler, with the same noise, as it is if the guesses are right."""
+    """Draws as the sequence's own sampler would, with the same noise, if the guesses are right."""
 
     def __init__(self, own: Sampler, vocab_size: int) -> None:
         self.params = replace(own.params, logprobs=0, prompt_logprobs=0, logit_bias=None)

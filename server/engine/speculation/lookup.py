@@ -1,4 +1,4 @@
-"""Prompt lookup: guesses that a text goes on as it did the last time that it ended this way."""
+"""Prompt lookup: finds the text's last n-gram earlier in it, and drafts what followed there."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -30,20 +30,20 @@ class History:
 
 
 class PromptLookup:
-    """It always guesses, which is free, but drafts only while its hit rate is worth the cost."""
+    """Tracks its hit rate at every step, which is free, but drafts only while that saves time."""
 
     def __init__(self, settings: Speculation) -> None:
         self.settings = settings
         self._least_rate = LEAST_RATE_BESIDE_A_MODEL if settings.has_model else 0
         self._histories: WeakKeyDictionary[SequenceState, History] = WeakKeyDictionary()
 
-    def draft(self, rooms: Mapping[SequenceState, int], costs: Costs) -> Drafts:
+    def draft(self, limits: Mapping[SequenceState, int], costs: Costs) -> Drafts:
         drafts = {}
-        for sequence, room in rooms.items():
+        for sequence, limit in limits.items():
             history = self._histories.setdefault(sequence, History())
             history.extend(sequence.tokens)
             history.guess, rate = self._look_up(history.text, sequence.tokens), history.hit_rate
-            length = sum(costs.gain(rate**depth, depth) > 0 for depth in range(1, room + 1))
+            length = sum(costs.gain(rate**depth, depth) > 0 for depth in range(1, limit + 1))
             if rate >= self._least_rate and (draft := history.guess[:length]):
                 drafts[sequence] = draft
         return drafts

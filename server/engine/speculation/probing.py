@@ -1,11 +1,11 @@
-"""Limits the time lost to probes: guesses that only tell if drafting would pay again."""
+"""Limits the time lost to probes: guesses made only to see if drafting would save time again."""
 
 from corelm.server.engine.speculation.costs import timed_average
 
 PROBING_SHARE = 0.01  # of all decoding time
-# What a drafter that pays may save up for a bad spell, in plain steps.
+# In plain steps. It keeps a drafter with a good record running through a short run of misses.
 MOST_CREDIT = 32
-GUESSES_AFTER_READING = 8  # fewer would tell too little to be worth catching up for
+GUESSES_AFTER_READING = 8  # a catch-up must be followed by this many probes to be worthwhile
 
 
 class ProbingBudget:
@@ -19,7 +19,7 @@ class ProbingBudget:
             self._seconds = min(self._seconds, MOST_CREDIT * step_seconds)
 
     def affords(self, loss: float, unread: int) -> bool:
-        """A probe that loses so many seconds, once the draft model has read so many tokens."""
+        """Whether the budget covers reading `unread` tokens, and probes that each lose `loss`."""
         guesses = GUESSES_AFTER_READING if unread else 1
         return guesses * loss + unread * self._token_seconds <= self._seconds
 

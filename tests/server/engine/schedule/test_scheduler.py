@@ -159,7 +159,7 @@ def test_a_short_request_shares_no_step_with_a_long_chunk():
     assert long.computed == 384
 
 
-def test_pages_behind_a_window_are_freed_and_stay_cached_until_needed():
+def test_blocks_behind_a_window_are_freed_and_stay_cached_until_needed():
     simulation = Simulation(999, 9, 64, True, 0, 100, 4)
     simulation.add(1, 2000, 100, None)
     while simulation.final_length:
@@ -167,7 +167,7 @@ def test_pages_behind_a_window_are_freed_and_stay_cached_until_needed():
     again, start = simulation.add(1, 2000, 1, None), simulation.add(1, 500, 1, None)
     while simulation.final_length:
         simulation.step()
-    assert simulation.scheduler.pages.size == 13
+    assert simulation.scheduler.window_pool.size == 13
     assert (again.cached_tokens, start.cached_tokens) == (1984, 0)
 
 
