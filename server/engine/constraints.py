@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 from corelm.configs.errors import RequestError
 from corelm.configs.sampling import SamplingParams
 from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
-from corelm.server.engine.lane import Lane
+from corelm.server.engine.bounded_executor import BoundedExecutor
 from corelm.server.engine.thought_limit import ThoughtCloser
 from corelm.server.text.grammar import CompiledGrammar, Grammar, GrammarCompiler, next_mask
 from corelm.server.text.reply_form import ReplyForm
@@ -65,7 +65,7 @@ def compile_rules(
 class Constraints:
     """Follows one sequence through its request's rules, and combines them into one mask."""
 
-    def __init__(self, rules: TokenRules, threads: Lane) -> None:
+    def __init__(self, rules: TokenRules, threads: BoundedExecutor) -> None:
         self._rules, self._threads = rules, threads
         self._output: list[int] = []
         self._matcher: LLMatcher | None = None

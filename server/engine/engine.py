@@ -15,14 +15,16 @@ from corelm.model.prepared.cache import PreparedCache
 from corelm.model.run.runner import Runner
 from corelm.model.start import start_model
 from corelm.ops.runtime.threads import Team
+from corelm.server.engine.bounded_executor import BoundedExecutor
 from corelm.server.engine.constraints import pause_for_grammars
-from corelm.server.engine.lane import Lane
 from corelm.server.engine.metrics import Metrics
 from corelm.server.engine.pooling.pooler import Pooler
 from corelm.server.engine.pooling.settings import with_pooling_overrides
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.blocks import BlockPool
+from corelm.server.engine.schedule.recurrent import RecurrentScheduler
 from corelm.server.engine.schedule.scheduler import Scheduler
+from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.schedule.token_budget import TokenBudgetTuner
 from corelm.server.engine.schedule.windows import WindowedScheduler
 from corelm.server.engine.sequence import SequenceState
@@ -54,19 +56,20 @@ class Engine:
         self.runner = (self.pooler.start if self.pooler else Runner)(start_model(plan))
         step_tokens = settings.step_tokens(threads.size)
         new_scheduler: Callable[..., Scheduler[SequenceState]] = Scheduler
-        if pages := plan.cache.pages:
+        if states := StatePool(plan.cache.slots) if plan.cache.slots else None:
+            new_scheduler = partial(RecurrentScheduler, states)
+        elif pages := plan.cache.pages:
             new_scheduler = partial(WindowedScheduler, pages, plan.config.window, step_tokens)
         self.scheduler = new_scheduler(
             BlockPool(plan.cache.blocks),
             min(settings.max_num_seqs, step_tokens - min(64, step_tokens // 3)),  # room for prefill
             settings.enable_prefix_caching,
-            plan.cache.slots,
         )
         self.budget_tuner = TokenBudgetTuner(step_tokens, depth_scale(self.runner.model, plan))
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
         if self.speculator:
-            self.speculator.start(plan, self.runner.model, self.scheduler.states)
+            self.speculator.start(plan, self.runner.model, states)
         # They start only as they are needed, and llguidance releases the GIL.
         self._grammar_threads = ThreadPoolExecutor(threads.size, "grammar")
         self._seeds = random.Random(settings.seed)
@@ -79,12 +82,13 @@ class Engine:
         return not self._unfinished
 
     def add(self, request: EngineRequest) -> None:
-        given, lane = request.params.seed, Lane(self._grammar_threads, max(1, self.team.most - 1))
+        given = request.params.seed
+        executor = BoundedExecutor(self._grammar_threads, max(1, self.team.most - 1))
         sequences = self._unfinished[request] = {}
         new_sequence = request.sequence_class or SequenceState
         for choice in range(request.choices):
             seed = self._seeds.getrandbits(64) if given is None else given
-            sequences[choice] = new_sequence(request, choice, seed, self.validator, lane)
+            sequences[choice] = new_sequence(request, choice, seed, self.validator, executor)
             self.scheduler.add(sequences[choice])
 
     def abort(self, request: EngineRequest) -> None:

@@ -6,8 +6,8 @@ from corelm.model.run.batch import Chunk
 from corelm.model.run.runner import Job
 from corelm.model.sampling.bitmask import Bitmask
 from corelm.model.sampling.sampler import Sampler
+from corelm.server.engine.bounded_executor import BoundedExecutor
 from corelm.server.engine.constraints import Constraints
-from corelm.server.engine.lane import Lane
 from corelm.server.engine.metrics import Timeline
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.schedule.scheduler import Schedulable
@@ -24,7 +24,7 @@ class SequenceState(Schedulable):
         choice: int,
         seed: int,
         validator: RequestValidator,
-        grammar_threads: Lane,
+        grammar_threads: BoundedExecutor,
     ) -> None:
         params, max_len, eos_token_ids = request.params, validator.max_len, request.eos_token_ids
         prompt = request.prompts[choice // params.n]

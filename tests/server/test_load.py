@@ -12,7 +12,7 @@ from corelm import SamplingParams, StructuredOutputsParams
 from corelm.model.sampling.scores import Logits
 from corelm.server.api.http.transport import connection
 from corelm.server.engine import worker
-from corelm.server.engine.lane import Lane
+from corelm.server.engine.bounded_executor import BoundedExecutor
 from corelm.server.engine.thread_count import WINDOW_SECONDS
 from tests.checkpoints import eager, random_tokens
 from tests.servers import metric, open_request, threaded_server, wait_until
@@ -38,10 +38,10 @@ def test_grammars_stay_within_the_threads(tiny):
 def test_a_requests_slow_masks_do_not_queue_ahead_of_anothers():
     release = threading.Event()
     with ThreadPoolExecutor(2) as pool:
-        slow_lane = Lane(pool, 1)
-        slow = [slow_lane.submit(release.wait) for _ in range(16)]
+        slow_executor = BoundedExecutor(pool, 1)
+        slow = [slow_executor.submit(release.wait) for _ in range(16)]
         try:
-            assert Lane(pool, 1).submit(lambda: 7).result(10) == 7 and slow[1].cancel()
+            assert BoundedExecutor(pool, 1).submit(lambda: 7).result(10) == 7 and slow[1].cancel()
         finally:
             release.set()
         assert slow[-1].result(10)
@@ -63,8 +63,8 @@ def test_a_stream_waits_for_a_slow_reader_and_loses_nothing(tiny):
         body = {"n": 8, "logprobs": 20, "max_tokens": 150, "seed": 1, "ignore_eos": True}
         with open_request(client, stream=True, **body) as peer:
             peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
-            shares = client.worker.engine.scheduler.shares
-            wait_until(lambda: any(share.is_held for share in [*shares.values()]))
+            groups = client.worker.engine.scheduler.groups
+            wait_until(lambda: any(group.is_held for group in [*groups.values()]))
             assert client.complete(prompt="a", max_tokens=20, ignore_eos=True)["choices"]
             [outbox] = client.worker._outboxes.values()
             assert outbox.events.qsize() < worker.MOST_UNREAD / 2

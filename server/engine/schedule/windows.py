@@ -11,7 +11,7 @@ from typing import Any
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.model.load.memory import Pages
 from corelm.model.load.windows import AHEAD, pages_per_sequence, pages_per_step
-from corelm.server.engine.schedule.scheduler import SPARE_BLOCKS, S, Scheduler
+from corelm.server.engine.schedule.scheduler import SPARE_BLOCKS, Hits, S, Scheduler
 from corelm.server.engine.schedule.states import SlotPool
 from corelm.server.engine.schedule.token_budget import TokenBudget
 
@@ -64,7 +64,7 @@ class WindowedScheduler(Scheduler[S]):
         has_room = sum(min(count, self._most_per_sequence) for count in counts) <= self._capacity
         return has_room and super()._fits(sequence, shared, leaving)
 
-    def _hits(self, sequence: S) -> list[tuple[int, int]]:
+    def _hits(self, sequence: S) -> Hits:
         """The longest cached prefix whose last window is cached too."""
         hits, usable, gap = super()._hits(sequence), 0, -1
         for index, (_, serial) in enumerate(hits):

@@ -74,12 +74,12 @@ def test_a_finished_reply_is_sent_whole_after_sigterm(tiny, tmp_path):
         assert client.process.wait(10) == 0
 
 
-def test_slow_readers_give_up_their_seats_and_count_as_memory(tiny):
+def test_slow_readers_give_up_their_quota_and_count_as_memory(tiny):
     body = {"stream": True, "logprobs": 20, "max_tokens": 1000, "seed": 1}
     with threaded_server(tiny, max_num_seqs=2) as client, ExitStack() as stack:
         peers = [stack.enter_context(narrow_request(client, **body)) for _ in range(2)]
-        shares = client.worker.engine.scheduler.shares
-        wait_until(lambda: sum(share.is_held for share in [*shares.values()]) == 2)
+        groups = client.worker.engine.scheduler.groups
+        wait_until(lambda: sum(group.is_held for group in [*groups.values()]) == 2)
         wait_until(lambda: client.service.queue_limits.bytes > 2 * reply_memory.UNREAD_BYTES)
         client.timeout = 10
         client.complete(prompt="b", max_tokens=1)

@@ -9,7 +9,9 @@ from corelm.configs.engine import BLOCK_SIZE
 from corelm.model.load.memory import Pages
 from corelm.model.load.windows import pages_per_sequence, pages_per_step
 from corelm.server.engine.schedule.blocks import BlockPool
+from corelm.server.engine.schedule.recurrent import RecurrentScheduler
 from corelm.server.engine.schedule.scheduler import Schedulable, Scheduler
+from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.schedule.token_budget import TokenBudget
 from corelm.server.engine.schedule.windows import WindowedScheduler
 
@@ -27,8 +29,10 @@ class Simulation:
     """Each cache slot remembers the tokens that produced it, so any wrong reuse shows."""
 
     def __init__(self, blocks, max_running, budget, caches, states, window=0, spare_pages=0):
-        settings = BlockPool(blocks), min(max_running, budget), caches, states
+        settings = BlockPool(blocks), min(max_running, budget), caches
         self.scheduler, self.window = Scheduler(*settings), window or 10**6
+        if states:
+            self.scheduler = RecurrentScheduler(StatePool(states), *settings)
         self.pages = torch.arange(blocks)
         if window:
             pages = Pages(
@@ -69,7 +73,7 @@ class Simulation:
         self.oldest, self.passed_over = oldest, self.passed_over + 1 if is_passed_over else 0
         assert self.passed_over <= 3, "the oldest must keep advancing"
         self.page_of = self.pages.tolist()
-        if self.scheduler.states:
+        if isinstance(self.scheduler, RecurrentScheduler):
             self.run_states(step)
         for sequence, positions in step:
             for position in positions:
@@ -130,7 +134,7 @@ def test_nothing_leaks_or_is_misread_and_no_one_starves(
 @pytest.mark.parametrize(
     ("blocks", "states", "large"),
     [
-        (999, 0, [(3, 20, 60, None, 128)]),  # every seat
+        (999, 0, [(3, 20, 60, None, 128)]),  # all of max_num_seqs
         (999, 9, [(3, 20, 60, None, 128)]),  # every state
         (20, 0, [(3, 20, 60, None, 128)]),  # every block
         (999, 0, [(3, 2000, 2, None)]),  # a long prompt

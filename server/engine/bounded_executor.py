@@ -7,11 +7,11 @@ from concurrent.futures import Executor, Future
 from typing import Any
 
 
-class Lane:
-    """One request's jobs. At most `width` are in the pool, so no other waits for them all."""
+class BoundedExecutor:
+    """Queues one request's jobs, with at most `limit` in the pool, so that others get a turn."""
 
-    def __init__(self, pool: Executor, width: int) -> None:
-        self._pool, self._room = pool, width
+    def __init__(self, pool: Executor, limit: int) -> None:
+        self._pool, self._free = pool, limit
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._lock = threading.Lock()
 
@@ -23,8 +23,8 @@ class Lane:
         return future
 
     def _start_next(self) -> None:
-        if self._room and self._jobs:
-            self._room -= 1
+        if self._free and self._jobs:
+            self._free -= 1
             self._pool.submit(self._run, *self._jobs.popleft())
 
     def _run(self, future: Future[Any], job: Callable[[], Any]) -> None:
@@ -34,5 +34,5 @@ class Lane:
             except BaseException as error:
                 future.set_exception(error)
         with self._lock:
-            self._room += 1
+            self._free += 1
             self._start_next()
