@@ -1,6 +1,5 @@
 """Appends a batch's results, so that a rerun can resume."""
 
-import fcntl
 import json
 import os
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from filelock import lock_descriptor
 
 from corelm.configs.errors import StartError
 from corelm.server.api.batch.requests import Line
@@ -98,8 +98,6 @@ def open_results(path: Path, fingerprint: str, model_names: Sequence[str]) -> It
 @contextmanager
 def _locked(path: Path) -> Iterator[BinaryIO]:
     with path.open("a+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise StartError(f"another run is writing to {path}: name another file") from error
+        if not lock_descriptor(file.fileno(), blocking=False):
+            raise StartError(f"another run is writing to {path}: name another file")
         yield file

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from corelm import StartError
+from corelm.server.api.batch.results import RESULT_START, open_results
 from corelm.server.cli import run_batch
 from tests.checkpoints import edit_weights
 from tests.servers import user
@@ -69,6 +70,15 @@ def test_files_that_are_not_a_batchs_are_left_alone(run, tmp_path):
     with pytest.raises(StartError, match="other than results"):
         run(line("a"))
     assert (tmp_path / "out").read_text() == "my notes"
+
+
+@pytest.mark.parametrize("earlier", [b"", RESULT_START], ids=["new", "rewritten"])
+def test_two_runs_cannot_write_one_file(tmp_path, earlier):
+    (path := tmp_path / "out").write_bytes(earlier)
+    with open_results(path, "", ["m"]), pytest.raises(StartError, match="another run"):
+        open_results(path, "", ["m"]).__enter__()
+    with open_results(path, "", ["m"]):
+        assert [*tmp_path.iterdir()] == [path]
 
 
 def test_a_rerun_tries_errors_again(run, requests):
