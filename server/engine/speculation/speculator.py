@@ -64,7 +64,7 @@ class Speculator:
         if runner.replayer:
             runner.replayer.record(0)  # else the first guess would seem slow
         size = plan.sizes.weights / (served.sizes.weights - self.memory.weights)
-        hints = None if slots else self._lookup  # a state could not forget a wrong one
+        hints = None if slots else self._lookup  # a recurrent state cannot be rolled back
         self.drafters.append(
             ModelDrafter(runner, draft_cache, served.config.vocab_size, size, hints)
         )
@@ -76,11 +76,11 @@ class Speculator:
         is_decoding = all(sequence.uncomputed == 1 for sequence in running)
         costs = self._costs_of(len(running))
         may_draft = is_decoding and costs.plain_seconds
-        rooms = {s: room for s in due if may_draft and (room := self._room(s)) > 0}
+        limits = {s: limit for s in due if may_draft and (limit := self._limit(s)) > 0}
         drafts: dict[SequenceState, list[int]] = {}
         for drafter in self.drafters:
-            if open_rooms := {s: room for s, room in rooms.items() if s not in drafts}:
-                drafts |= drafter.draft(open_rooms, costs)
+            if open_limits := {s: limit for s, limit in limits.items() if s not in drafts}:
+                drafts |= drafter.draft(open_limits, costs)
         for sequence in due:
             sequence.plan(drafts.get(sequence, []))
         self._drafting_seconds = time.perf_counter() - started
@@ -94,5 +94,5 @@ class Speculator:
             tokens = sum(len(job.token_ids) for job in jobs.values())
             self._costs_of(len(jobs)).record(seconds, self._drafting_seconds, lengths, tokens)
 
-    def _room(self, sequence: SequenceState) -> int:
+    def _limit(self, sequence: SequenceState) -> int:
         return min(self.settings.num_speculative_tokens, sequence.draft_end - len(sequence.tokens))
