@@ -96,7 +96,7 @@ def plan_model(
     is_draft: bool = False,
 ) -> ModelPlan:
     """`beside` is the memory of a draft model."""
-    source = find_source(settings)
+    source = find_source(settings, prepared.remember)
     family, config = prepared.remember("config", _read_config, source.config, settings.hf_overrides)
     for warning in config.warnings:
         logger.warning("%s", warning)
@@ -109,7 +109,7 @@ def plan_model(
     rescoring = DRAFT_RESCORING if is_draft else FINE_RESCORING if (bits or 0) > 4 else Rescoring()
     ops = _op_config(settings, rescoring)
     plan_memory = partial(
-        _plan_memory, family(config, ops), config, settings, bits, prepared, beside
+        _plan_memory, family(config, ops), config, settings, source, bits, prepared, beside
     )
     # Only the weights tell their dtype, so until they are here we assume the smaller one.
     is_auto = DTYPES[settings.dtype] == "auto"
@@ -170,6 +170,7 @@ def _plan_memory(
     model: CausalLM,
     config: ModelConfig,
     settings: EngineConfig,
+    source: Source,
     bits: int | None,
     prepared: PreparedCache,
     beside: memory.Footprint,
@@ -178,7 +179,7 @@ def _plan_memory(
     machine, kv_dtype = Machine(), _kv_dtype(settings, dtype)
     step_tokens = settings.step_tokens(settings.threads or machine.threads())
     sizes = memory.Footprint(
-        memory.weight_bytes(model, config.tied_head, dtype, bits),
+        source.held_bytes(dtype) or memory.weight_bytes(model, config.tied_head, dtype, bits),
         memory.scratch_bytes(model, step_tokens, dtype),
         *memory.cache_bytes(model, kv_dtype),
     ).plus(beside)

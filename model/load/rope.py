@@ -39,6 +39,8 @@ def _scaled_rope(source: Any, settings: dict[str, Any], layer_type: str | None) 
 
     if kind == "longrope":
         short = int(settings["original_max_position_embeddings"])
+        if settings["short_factor"] == settings["long_factor"]:
+            return *compute(), positions
         return *compute(seq_len=short + 1), positions, short, compute()[0]
     if kind == "linear" and not layer_type:  # Gemma's limit includes its factor
         positions = int(positions * settings["factor"])

@@ -4,16 +4,17 @@ from pkgutil import resolve_name
 
 from corelm.configs.engine import EngineConfig
 from corelm.model.sources.base import Source
-from corelm.model.sources.files import ModelFiles
+from corelm.model.sources.files import ModelFiles, Remember, compute_now
 
 # The first that claims a model reads it.
 SOURCES = (
+    "gguf.source:GGUFSource",
     "stored:StoredSource",
     "safetensors:SafetensorsSource",
 )
 
 
-def find_source(settings: EngineConfig) -> Source:
-    files = ModelFiles(settings.model, settings.revision, settings.download_dir)
+def find_source(settings: EngineConfig, remember: Remember = compute_now) -> Source:
+    files = ModelFiles(settings.model, settings.revision, settings.download_dir, remember)
     kinds: list[type[Source]] = [resolve_name(f"{__name__}.{name}") for name in SOURCES]
     return next(kind for kind in kinds if kind.claims(files))(files)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from corelm.configs.errors import StartError, first_line
-from corelm.model.sources.files import ModelFiles, file_stamps
+from corelm.model.sources.files import ModelFiles, file_stamps, read_json
 from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.formats.weight import Weight
 
@@ -29,6 +29,8 @@ class Source:
     quantization = ""  # the name of the format, if its weights are quantized already
     bits: int | None = None  # for each of those weights
     suits_transformers = False  # whether `corelm check` can have it load the folder by itself
+    pooling = ""  # for embeddings, if the source itself says how
+    folder: Path  # that holds the tokenizer, once open; or the one file that holds everything
 
     def __init__(self, files: ModelFiles) -> None:
         """Reads only the config, so that what cannot work is refused before a download."""
@@ -70,6 +72,13 @@ class Source:
             self.types |= types
             self.paths |= dict.fromkeys(types, path)
         self._unread = {name for name in self.types if not name.endswith(DERIVED_SUFFIX)}
+
+    def generation_config(self) -> dict[str, Any]:
+        return read_json(path) if (path := self.folder / "generation_config.json").exists() else {}
+
+    def held_bytes(self, dtype: torch.dtype) -> int | None:
+        """What the weights will take in memory, if it is known better than from `bits`."""
+        return None
 
     def exact_dtype(self) -> torch.dtype:
         """The smallest dtype that holds the model's matrices without rounding."""

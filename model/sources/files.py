@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,23 @@ USE_UNQUANTIZED = (
     "use the model's unquantized safetensors checkpoint, and make it small with --quantization or "
     "`corelm quantize`"
 )
+Remember = Callable[..., Any]  # as PreparedCache.remember
+
+
+def compute_now(item: str, compute: Callable[..., Any], *inputs: Any) -> Any:
+    return compute(*inputs)
 
 
 class ModelFiles:
-    def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None):
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        remember: Remember = compute_now,
+    ) -> None:
+        """With `remember`, a source can keep what is slow to read for the next start."""
+        self.remember = remember
         self.name, self.revision, self.download_dir = name, revision, download_dir
         self.path = Path(name).expanduser()
         self.is_local = name.startswith(("/", ".", "~")) or os.access(self.path, os.F_OK)
@@ -42,10 +55,6 @@ class ModelFiles:
     def config(self) -> dict[str, Any]:
         """config.json, which is all that this downloads."""
         found = _list_readable(self.path, SMALL_FILES) if self.is_local else []
-        suffixes = {path.suffix for path in found}
-        is_gguf = ".gguf" in suffixes or "gguf" in self.path.name.lower()
-        if is_gguf and ".safetensors" not in suffixes:
-            raise StartError(f"{self.name} is GGUF, which is not implemented: {USE_UNQUANTIZED}")
         if self.path / "adapter_config.json" in found and self.path / "config.json" not in found:
             raise StartError(
                 f"{self.name} is a LoRA adapter: merge it into its base model, and serve that"
@@ -63,6 +72,27 @@ class ModelFiles:
                 download_all(self.name, folder.name, self.download_dir, VOCABULARY_FILES)
         _list_readable(folder, [*SMALL_FILES, *VOCABULARY_FILES, *weight_files])
         return folder
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of all its files. A folder's are listed one subfolder deep."""
+        if self.is_local:
+            paths = [*_list_readable(self.path, ()), *self.path.glob("*/*")]
+            return [str(path.relative_to(self.path)) for path in paths]
+        from corelm.model.sources.hub import list_files
+
+        return list_files(self.name, self.revision, self.download_dir)
+
+    def fetch(self, file: str) -> Path:
+        """Downloads only that."""
+        if self.is_local:
+            return (self.path / file).absolute()
+        from corelm.model.sources.hub import download_one
+
+        revision = self.path.name if self._has_commit else self.revision
+        path = download_one(self.name, revision, self.download_dir, file)
+        self.path, self._has_commit = path.parents[file.count("/")], True
+        return path
 
     def _folder_with(self, file: str) -> Path:
         """The hub is asked once, so that all files are of one commit."""

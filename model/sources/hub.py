@@ -1,8 +1,9 @@
 """Downloads from the Hugging Face hub."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
 from corelm.configs.errors import StartError
 from corelm.model.sources.hub_errors import explain_download_error
@@ -14,6 +15,18 @@ def download_one(model: str, revision: str | None, cache_dir: str | None, name: 
         return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache_dir))
     except Exception as error:  # the hub's client raises from several unrelated families
         raise StartError(explain_download_error(error, model, revision, name)) from error
+
+
+def list_files(model: str, revision: str | None, cache_dir: str | None) -> list[str]:
+    """Without the hub, those that are cached."""
+    try:
+        return list_repo_files(model, revision=revision)
+    except Exception as error:
+        with suppress(OSError, ValueError):
+            options = {"revision": revision, "cache_dir": cache_dir, "allow_patterns": []}
+            folder = Path(snapshot_download(model, local_files_only=True, **options))
+            return [str(path.relative_to(folder)) for path in folder.rglob("*")]
+        raise StartError(explain_download_error(error, model, revision, "files")) from error
 
 
 def download_all(model: str, commit: str, cache_dir: str | None, wanted: list[str]) -> None:

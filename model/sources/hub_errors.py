@@ -22,7 +22,10 @@ def explain_download_error(error: Exception, model: str, revision: str | None, w
         )
     match error:
         case RemoteEntryNotFoundError():
-            return f"{model} has no {wanted}: give a model in transformers' format"
+            return (
+                f"{model} has no {wanted}: give a model in transformers' format, "
+                "or a GGUF file's tag, as in OWNER/REPO:Q4_K_M"
+            )
         case GatedRepoError():
             return f"{model} is gated: accept its terms on the hub and set HF_TOKEN"
         case RevisionNotFoundError():

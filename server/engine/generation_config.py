@@ -1,5 +1,6 @@
 """generation_config.json, and the flags that replace or override it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,19 +22,27 @@ class GenerationConfig(NamedTuple):
     eos_token_ids: tuple[int, ...]
 
 
-def read_generation_config(folder: Path, settings: EngineConfig, max_len: int) -> GenerationConfig:
-    own = read_json(folder / FILE) if (folder / FILE).exists() else {}
+def read_generation_config(
+    own: dict[str, Any], settings: EngineConfig, max_len: int
+) -> GenerationConfig:
+    """`own` is the model's."""
     chosen = _chosen_by_flags(settings)
     merged = (own if settings.generation_config == "auto" else {}) | chosen
-    defaults = {name: merged[key] for key, name in FIELDS.items() if merged.get(key) is not None}
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise StartError(f"{FILE}: {error}") from error
+    _sampling_fields(settings.override_generation_config, "--override-generation-config")
+    defaults = _sampling_fields(merged, FILE)
     if defaults.get("max_tokens", 0) > max_len:
         defaults["max_tokens"] = max_len
     cap = chosen.get("max_new_tokens") or max_len
     return GenerationConfig(defaults, cap, eos_token_ids(own.get("eos_token_id"), FILE))
+
+
+def _sampling_fields(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    fields = {name: config[key] for key, name in FIELDS.items() if config.get(key) is not None}
+    try:
+        SamplingParams(**fields)
+    except RequestError as error:
+        raise StartError(f"{origin}: {error}") from error
+    return fields
 
 
 def _chosen_by_flags(settings: EngineConfig) -> dict[str, Any]:

@@ -22,12 +22,12 @@ class RequestValidator:
     """Safe to use from any thread, so that slow work stays off the engine's thread."""
 
     def __init__(self, plan: ModelPlan, settings: EngineConfig, threads: int) -> None:
-        folder, config, max_len = plan.source.folder, plan.config, plan.cache.max_len
+        config, max_len = plan.config, plan.cache.max_len
         self.has_head, self.short_length = plan.has_head, config.rope.short_length
         self.max_len, self.vocab_size = max_len, config.vocab_size
         self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
         self.tokenizer = load_tokenizer(plan, settings)
-        generation = read_generation_config(folder, settings, max_len)
+        generation = read_generation_config(plan.source.generation_config(), settings, max_len)
         self.sampling_defaults, self.max_new_tokens = generation.defaults, generation.max_new_tokens
         ends = config.eos_token_ids + generation.eos_token_ids
         ends += eos_token_ids(self.tokenizer.spec.eos_token_id, "tokenizer_config.json")

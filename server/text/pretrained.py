@@ -15,7 +15,7 @@ TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 def read_spec(folder: Path) -> TokenizerSpec:
     # Without its files, transformers would make up an empty vocabulary.
-    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+    if folder.is_dir() and not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise StartError(f"{folder} has no tokenizer.json: copy it from the base model")
     try:
         pretrained = load_pretrained(folder)
@@ -29,7 +29,14 @@ def read_spec(folder: Path) -> TokenizerSpec:
             special_tokens=pretrained.all_special_tokens,
             eos_token_id=pretrained.eos_token_id,
         )
+    except StartError:
+        raise
     except Exception as error:  # transformers raises many types
+        if folder.is_file():
+            raise StartError(
+                f"the tokenizer in {folder} is damaged ({first_line(error)}): fetch it again, "
+                "or give --tokenizer"
+            ) from error
         raise StartError(
             f"cannot load tokenizer.json, tokenizer_config.json and the tokenizer's other files in "
             f"{folder}: {first_line(error)}"
@@ -38,6 +45,10 @@ def read_spec(folder: Path) -> TokenizerSpec:
 
 def load_pretrained(folder: Path) -> Any:
     """transformers' tokenizer for the folder, with the mended split if it warns of Mistral's."""
+    if folder.is_file():
+        from corelm.server.text.gguf_tokenizer import load_gguf_tokenizer
+
+        return load_gguf_tokenizer(folder)
     options = {"config": _class_config(folder), "trust_remote_code": False}
     pretrained: Any = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True, **options)
     backend = pretrained.backend_tokenizer

@@ -32,7 +32,8 @@ class Tokenizer:
     """Safe to use from any thread."""
 
     def __init__(self, folder: Path, prepared: PreparedCache = NO_CACHE) -> None:
-        stamps = file_stamps(sorted(path for name in FILES for path in folder.glob(name)))
+        """`folder` may be a GGUF file."""
+        stamps = file_stamps(tokenizer_files(folder))
         spec = prepared.remember("tokenizer", lambda *_: _read_spec(folder), stamps)
         self.backend = tokenizers.Tokenizer.from_str(spec.backend)
         self.backend.encode_special_tokens = spec.splits_special_tokens
@@ -82,6 +83,10 @@ class Tokenizer:
     def _special(self) -> dict[int, str]:
         added = self.backend.get_added_tokens_decoder()
         return {token_id: token.content for token_id, token in added.items() if token.special}
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [folder] if folder.is_file() else sorted(p for name in FILES for p in folder.glob(name))
 
 
 def load_tokenizer(plan: ModelPlan, settings: EngineConfig) -> Tokenizer:
