@@ -31,6 +31,11 @@ GGUF_TYPES = {
 }
 GGUF_TYPES |= {Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4}
 
+# Added to a type's number: the same blocks with their lower bits at half their range.
+UPPER_BITS = 100
+# For those types: a block's bytes, the run that holds the lower bits, their mask, and that half.
+LOWER_BITS = {Type.Q6_K: (210, slice(128), 0x33, 0x22), Type.Q8_0: (34, slice(2, 34), 0x0F, 0x08)}
+
 
 class Blocks(NamedTuple):
     """Rows of one type. A row's last block may reach past the matrix's inputs."""
@@ -40,6 +45,8 @@ class Blocks(NamedTuple):
 
     def restore(self, rows: Tensor | slice = ALL_ROWS) -> Tensor:
         data, (bits, inputs) = self.data[rows], divmod(self.type, 1000)
+        if self.type - UPPER_BITS in LOWER_BITS:
+            return Blocks(self.type - UPPER_BITS, _centred(self.type - UPPER_BITS, data)).restore()
         if not bits:
             return torch.from_numpy(gguf.dequantize(data.numpy(), Type(self.type)))
         blocks = data.unflatten(1, (-1, 4 + inputs * bits // 8))
@@ -61,9 +68,8 @@ class BlockWeight(Weight):
         self.outputs, self.inputs = sum(len(part.data) for part in parts), inputs
 
     def native_product(self, x: Tensor) -> Tensor:
-        x = pad(x[:, self.order] if len(self.order) else x, (0, -self.inputs % GROUP))
-        whole, steps = to_steps(x.unflatten(1, (x.shape[1] // GROUP, GROUP)), 127)
-        x, count = (whole * steps).flatten(1)[:, : self.inputs], max(1, SLICE // self.inputs)
+        x = round_inputs(x[:, self.order] if len(self.order) else x)
+        count = max(1, SLICE // self.inputs)
         products = [
             x @ part.restore(slice(first, first + count))[:, : self.inputs].T
             for part in self.parts
@@ -90,6 +96,19 @@ class BlockWeight(Weight):
             kernels.pack_blocks(codes, side, segments, index, part.data.contiguous())
         operands = codes, side, segments, self.order
         return KernelWeight(kernels, LAYOUT, self.outputs, self.inputs, operands, STREAMS)
+
+
+def round_inputs(x: Tensor) -> Tensor:
+    padded = pad(x, (0, -x.shape[1] % GROUP))
+    whole, steps = to_steps(padded.unflatten(1, (padded.shape[1] // GROUP, GROUP)), 127)
+    return (whole * steps).flatten(1)[:, : x.shape[1]]
+
+
+def _centred(kind: int, data: Tensor) -> Tensor:
+    size, run, mask, half = LOWER_BITS[Type(kind)]
+    blocks = data.unflatten(1, (-1, size)).clone()
+    blocks[..., run] = blocks[..., run] & (255 - mask) | half
+    return blocks.flatten(1)
 
 
 def zero_point_blocks(

@@ -1,8 +1,6 @@
 """A vocabulary table in 8 bits, of which a step reads little more than the upper four.
 
-All logits come from the upper four bits. The lower four are then added for the tokens that matter:
-the best of all, the best of the wanted ones, and the required ones. That depends on nothing but a
-row's own input, so batching cannot change a result.
+All logits come from those. The lower four are then added for the tokens that rescoring.py chooses.
 """
 
 import math
@@ -11,11 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from corelm.configs.ops import Rescoring
 from corelm.ops.formats.codebook import (
-    PANEL,
     CodebookWeight,
     Codes,
     pack_plane,
@@ -23,6 +19,7 @@ from corelm.ops.formats.codebook import (
 )
 from corelm.ops.formats.codebook_rounding import divide_by_scales, rotate_rows
 from corelm.ops.formats.integer import MOST_ERROR
+from corelm.ops.formats.rescoring import chosen_tokens
 from corelm.ops.formats.rounding import CHUNK, ROTATION, check_rounding, weight_balance
 from corelm.ops.formats.weight import SLICE, KernelWeight, Weight
 from corelm.ops.runtime.memory import untouched
@@ -48,13 +45,7 @@ class ScannedHead(Weight):
     def rescore(
         self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor, rule: Rescoring
     ) -> None:
-        is_chosen = self._is_among_best(logits, rule)
-        if len(wanted):
-            is_wanted = self._unpack(wanted)
-            of_wanted = logits.masked_fill(~is_wanted, -math.inf)
-            is_chosen |= is_wanted & self._is_among_best(of_wanted, rule)
-        if len(required):
-            is_chosen |= self._unpack(required)
+        is_chosen = chosen_tokens(logits, wanted, required, rule)
         ids = is_chosen.any(dim=0).nonzero()[:, 0]
         fine = self.scan.codes.select(ids)._replace(nibbles=self.fine[ids], levels=FINE_LEVELS)
         logits += (x.double() * self.centre).sum(dim=1, keepdim=True).float()
@@ -68,18 +59,6 @@ class ScannedHead(Weight):
     def as_head(self, kernels: Any) -> Weight:
         scan = self.scan.for_kernels(kernels)
         return RescoredHead(**vars(scan), fine=self.fine, centre=self.centre)
-
-    def _unpack(self, bitmask: Tensor) -> Tensor:
-        ids = torch.arange(self.outputs)
-        return bitmask[:, ids // 32] >> ids % 32 & 1 == 1
-
-    def _is_among_best(self, logits: Tensor, rule: Rescoring) -> Tensor:
-        padded = pad(logits, (0, -self.outputs % PANEL), value=-math.inf)
-        maxima = padded.unflatten(1, (-1, PANEL)).amax(dim=2)
-        least, most, margin = rule
-        best = pad(maxima, (0, most), value=-math.inf).topk(most).values
-        bar = torch.maximum(best[:, 0] - margin, best[:, -1])
-        return logits >= torch.minimum(bar, best[:, least - 1])[:, None]
 
 
 @dataclass(eq=False)

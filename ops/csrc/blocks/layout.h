@@ -123,6 +123,6 @@ Bytes level_table() {
   Bytes table{};
   if constexpr (Type::Codes::kHasTable)
     for (unsigned i = 0; i < sizeof(Bytes); i++)
-      table[i] = Type::kTable[i % 16] + GroupReader<TableCodes>::kOffset;
+      table[i] = Type::kTable[i % 16] + GroupReader<typename Type::Codes>::kOffset;
   return table;
 }

@@ -21,18 +21,25 @@ enum class Second {
   kHalfScale,  // its last 16 inputs have a scale of their own
 };
 
-template <int Bits, int Offset, Second Kind = Second::kNone, bool HasTable = false>
+template <int Bits, int Offset, Second Kind = Second::kNone, int LevelBits = Bits>
 struct CodeFormat {
-  static constexpr int kBits = Bits, kOffset = Offset, kLevelBits = HasTable ? 8 : Bits;
+  static constexpr int kBits = Bits, kOffset = Offset, kLevelBits = LevelBits;
   static constexpr Second kSecond = Kind;
-  static constexpr bool kHasTable = HasTable;
+  static constexpr bool kHasTable = LevelBits != Bits;
 };
-using TableCodes = CodeFormat<4, 128, Second::kNone, true>;
 using Table = std::array<int8_t, 16>;
 
 struct Scales {
   Floats first, second;
 };
+
+// Subnormal values, which are common here, never meet slow floating-point arithmetic.
+inline Floats from_float16(Words bits) {
+  const Ints size = Ints(bits & 0x7fff);
+  const Ints normal = (size << 13) + (size >= 0x7c00 ? Ints{} + (224 << 23) : 112 << 23);
+  const Ints value = size < 0x400 ? Ints(to_floats(size) * 0x1p-24f) : normal;
+  return Floats(Words(value) | bits >> 15 << 31);
+}
 
 // The scale bytes of a chunk, for a vector of columns. They lie in pairs, [pair][column].
 struct ScaleBytes {
@@ -43,15 +50,7 @@ struct ScaleBytes {
     return __builtin_convertvector(load<Narrow>(start + at * kPanel), Words);
   }
   Words byte(int at) const { return pair(at & ~1) >> at % 2 * 8 & 255; }
-
-  // Subnormal values, which are common here, never meet slow floating-point arithmetic.
-  Floats float16(int at) const {
-    const Words bits = pair(at);
-    const Ints size = Ints(bits & 0x7fff);
-    const Ints normal = (size << 13) + (size >= 0x7c00 ? Ints{} + (224 << 23) : 112 << 23);
-    const Ints value = size < 0x400 ? Ints(to_floats(size) * 0x1p-24f) : normal;
-    return Floats(Words(value) | bits >> 15 << 31);
-  }
+  Floats float16(int at) const { return from_float16(pair(at)); }
 };
 
 // Byte i holds the codes i and i + 16.
@@ -122,7 +121,7 @@ struct IQ4_NL : Q4_0 {
   static constexpr int kId = 20;
   static constexpr Table kTable = {-127, -104, -83, -65, -49, -35, -22, -10,
                                    1,    13,   25,  38,  53,  69,  89,  113};
-  using Codes = TableCodes;
+  using Codes = CodeFormat<4, 128, Second::kNone, 8>;
 };
 
 struct IQ4_XS : IQ4_NL {
@@ -142,7 +141,7 @@ struct IQ4_XS : IQ4_NL {
 struct MXFP4 {
   static constexpr int kId = 39, kInputs = 32, kBytes = 17, kScalesAt = 0, kScaleBytes = 1;
   static constexpr Table kTable = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  using Codes = TableCodes;
+  using Codes = CodeFormat<4, 15, Second::kNone, 5>;
 
   static int code(const uint8_t* block, int, int i) { return split_nibble(block + 1, i); }
   static Scales scales(ScaleBytes bytes, int group) {
@@ -170,6 +169,23 @@ struct ZeroPointBlock {
   }
 };
 
+// A type with its lower bits set to half their range, so that a head's scan need not read them.
+template <class Whole>
+struct UpperBits : Whole {
+  static constexpr int kId = 100 + Whole::kId, kLowerBits = Whole::Codes::kBits - 4;
+  static constexpr Table kTable = {-15, -13, -11, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 11, 13, 15};
+  using Codes = CodeFormat<4, 15, Whole::Codes::kSecond, 5>;
+
+  static int code(const uint8_t* block, int group, int i) {
+    return Whole::code(block, group, i) >> kLowerBits;
+  }
+  static Scales scales(ScaleBytes bytes, int group) {
+    constexpr float kHalfRange = 1 << (kLowerBits - 1);
+    const Scales whole = Whole::scales(bytes, group);
+    return {whole.first * kHalfRange, whole.second * kHalfRange};
+  }
+};
+
 // Calls run.operator()<Type>() for the type of this number. Returns whether there is one.
 inline bool with_block_type(int id, const auto& run) {
   return [&]<class... Types>(Types...) {
@@ -177,5 +193,5 @@ inline bool with_block_type(int id, const auto& run) {
   }(Q4_0{}, SmallBlock<3, 4, true>{}, SmallBlock<6, 5, false>{}, SmallBlock<7, 5, true>{}, Q8_0{},
          KBlock<12, 4>{}, KBlock<13, 5>{}, Q6_K{}, IQ4_NL{}, IQ4_XS{}, MXFP4{},
          ZeroPointBlock<4, 32>{}, ZeroPointBlock<4, 128>{}, ZeroPointBlock<8, 32>{},
-         ZeroPointBlock<8, 128>{});
+         ZeroPointBlock<8, 128>{}, UpperBits<Q6_K>{}, UpperBits<Q8_0>{});
 }

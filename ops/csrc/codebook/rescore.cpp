@@ -1,12 +1,9 @@
-// The second half of a quantized head. The logits come from the upper four bits of its weights, and
-// this adds the lower four for the tokens that matter. ops/formats/scanned_head.py says which.
+// The lower four bits of a head that we have quantized (ops/formats/scanned_head.py).
 #include "codebook/codebook.h"
+#include "head/rescoring.h"
 #include "registry.h"
-#include "threads.h"
 
 namespace {
-
-constexpr int kPanelsPerTask = 64;
 
 // One row of x, quantized. Its inputs are split as a row's bytes split them into nibbles.
 struct Input {
@@ -38,151 +35,59 @@ struct Input {
   }
 };
 
-// The largest of `count` logits whose bit is set. NaN counts as largest.
-float largest_of(const float* logits, int count, uint32_t bits) {
-  const Words lane_bits = Words(1 << lane_numbers());
-  bits &= ~0u >> (kPanel - count);
-  Floats most = splat(-INFINITY);
-  UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes) {
-    const Floats some = load_some(logits + i, count - i);
-    const Floats known = some == some ? some : splat(INFINITY);
-    most = (lane_bits & bits >> i) != 0 ? max_of(most, known) : most;
+class FineCodes : public LowerBits {
+ public:
+  FineCodes(const Tensor& x, const Tensor& fine, const Tensor& scales, const Tensor& balance,
+            const Tensor& centre)
+      : rows_(x.rows()),
+        inputs_(x.width()),
+        row_bytes_(fine.width()),
+        chunks_(ceil_div(inputs_, kChunk)),
+        codes_(fine.dense<uint8_t>()),
+        scales_(scales.dense<Bf16>()),
+        balance_(balance.dense<float>()),
+        centre_(centre.dense<float>()) {}
+
+  float set_row(int64_t row, const float* x) override {
+    rows_[row].set(x, balance_, inputs_);
+    double shift = 0;
+    for (int64_t i = 0; i < inputs_; i++) shift += double(x[i]) * centre_[i];
+    return shift;
   }
-  return max_lanes(most);
-}
 
-// A bit for each of `count` logits, set if it is at least `threshold`.
-uint32_t bits_at_least(const float* logits, int count, float threshold) {
-  const Words lane_bits = Words(1 << lane_numbers());
-  uint32_t bits = 0;
-  UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes) {
-    const Words set = load_some(logits + i, count - i) >= threshold ? lane_bits : Words{};
-    bits |= uint32_t(sum_lanes(to_floats(Ints(set)))) << i;
+  void add(int64_t row, std::span<const int32_t> tokens, float* logits) const override {
+    for (const int32_t id : tokens) {
+      for (int64_t at = 0; at < row_bytes_; at += 64) prefetch<64>(codes_ + id * row_bytes_ + at);
+      for (int64_t chunk = 0; chunk < chunks_; chunk++) prefetch<1>(scales_of(id) + chunk * kPanel);
+    }
+    for (const int32_t id : tokens)
+      logits[id] += rows_[row].correction(codes_ + id * row_bytes_, scales_of(id));
   }
-  return bits;
-}
 
-int64_t count_at_least(const float* values, int64_t count, float threshold) {
-  int32_t total = 0;
-  for (int64_t i = 0; i < count; i++) total += values[i] >= threshold;
-  return total;
-}
-
-// Bisects on the floats' bit patterns, ordered by value. Counting is vectorised, and
-// std::nth_element is not.
-float nth_largest(const float* values, int64_t count, int64_t rank) {
-  const auto value_at = [](uint32_t key) {
-    return std::bit_cast<float>(key >> 31 ? key ^ 1u << 31 : ~key);
-  };
-  uint32_t key = 0;
-  for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
-    const float trial = value_at(key | bit);
-    const bool is_below_all = std::isnan(trial) && std::signbit(trial);
-    if (is_below_all || count_at_least(values, count, trial) >= rank) key |= bit;
+ private:
+  const Bf16* scales_of(int64_t id) const {
+    return scales_ + id / kPanel * chunks_ * kPanel + id % kPanel;
   }
-  return value_at(key);
-}
 
-// The least logit that is rescored, from the maxima of the panels.
-float find_threshold(const float* maxima, int64_t panels, int64_t least, int64_t most,
-                     float margin) {
-  if (panels < least) return -INFINITY;
-  Floats best = splat(maxima[0]);
-  for (int64_t i = 0; i < panels; i += kLanes)
-    best =
-        lane_numbers() < int(panels - i) ? max_of(best, load_some(maxima + i, panels - i)) : best;
-  const float threshold = max_lanes(best) - margin;
-  const int64_t within = count_at_least(maxima, panels, threshold);
-  if (within < least) return nth_largest(maxima, panels, least);
-  return within >= most ? nth_largest(maxima, panels, most) : threshold;
-}
+  std::vector<Input> rows_;
+  const int64_t inputs_, row_bytes_, chunks_;
+  const uint8_t* const codes_;
+  const Bf16* const scales_;
+  const float *const balance_, *const centre_;
+};
 
 }  // namespace
 
-// `wanted` and `required` are each empty, or a bitmask [rows][panels].
 // `scales` are laid out as in codebook.h.
 void rescore_logits(const Output& logits, const Tensor& x, const Tensor& fine, const Tensor& scales,
                     const Tensor& balance, const Tensor& centre, const Tensor& wanted,
                     const Tensor& required, int64_t least, int64_t most, float margin) {
-  const int64_t rows = x.rows(), inputs = x.width(), vocabulary = logits.width();
-  const int64_t panels = ceil_div(vocabulary, kPanel), chunks = ceil_div(inputs, kChunk);
-  require(logits.has_shape({rows, vocabulary}) && 0 < least && least <= most &&
-              balance.has_shape({inputs}) &&
+  const int64_t inputs = x.width(), vocabulary = logits.width();
+  require(balance.has_shape({inputs}) && centre.has_shape({inputs}) &&
               fine.has_shape({vocabulary, round_up(inputs, kRotation) / 2}) &&
-              scales.has_shape({panels, chunks, kPanel}) && centre.has_shape({inputs}) &&
-              (wanted.has_shape({0}) || wanted.has_shape({rows, panels})) &&
-              (required.has_shape({0}) || required.has_shape({rows, panels})),
+              scales.has_shape({ceil_div(vocabulary, kPanel), ceil_div(inputs, kChunk), kPanel}),
           "rescore_logits: shapes do not agree");
-  const Rows source(x);
-  float* all_logits = logits.dense<float>();
-  const uint8_t* fine_codes = fine.dense<uint8_t>();
-  const Bf16* all_scales = scales.dense<Bf16>();
-  const float *factors = balance.dense<float>(), *middle = centre.dense<float>();
-  const int32_t* masks = wanted.rank == 2 ? wanted.dense<int32_t>() : nullptr;
-  const int32_t* required_masks = required.rank == 2 ? required.dense<int32_t>() : nullptr;
-  const int64_t tasks = ceil_div(panels, kPanelsPerTask), row_bytes = fine.width();
-  const auto for_each_panel = [&](int64_t task, const auto& visit) {
-    const int64_t row = task / tasks, first = task % tasks * kPanelsPerTask;
-    for (int64_t panel = first; panel < std::min(panels, first + kPanelsPerTask); panel++)
-      visit(row, panel, all_logits + row * vocabulary + panel * kPanel,
-            std::min<int64_t>(kPanel, vocabulary - panel * kPanel),
-            masks ? uint32_t(masks[row * panels + panel]) : 0);
-  };
-
-  thread_local Scratch scratch;
-  float *maxima, *wanted_maxima;
-  scratch.divide(Slice(maxima, rows * panels), Slice(wanted_maxima, rows * panels));
-  parallel_for(rows * tasks, [&](int64_t task) {
-    for_each_panel(task, [&](int64_t row, int64_t panel, float* own, int count, uint32_t mask) {
-      maxima[row * panels + panel] = largest_of(own, count, ~0u);
-      wanted_maxima[row * panels + panel] = mask ? largest_of(own, count, mask) : -INFINITY;
-    });
-  });
-
-  struct RowPlan {
-    Input input;
-    float threshold, wanted_threshold, shift;
-  };
-  std::vector<RowPlan> plans(rows);
-  parallel_for(rows, [&](int64_t row) {
-    std::vector<float> spare;
-    const float* values = source.read(row, spare);
-    RowPlan& plan = plans[row];
-    plan.input.set(values, factors, inputs);
-    plan.threshold = find_threshold(maxima + row * panels, panels, least, most, margin);
-    plan.wanted_threshold =
-        masks ? find_threshold(wanted_maxima + row * panels, panels, least, most, margin)
-              : INFINITY;
-    double shift = 0;
-    for (int64_t i = 0; i < inputs; i++) shift += double(values[i]) * middle[i];
-    plan.shift = shift;
-  });
-
-  parallel_for(rows * tasks, [&](int64_t task) {
-    // The chosen rows lie scattered in memory, so they are listed first, and then prefetched.
-    const RowPlan& plan = plans[task / tasks];
-    std::vector<int32_t> chosen;
-    for_each_panel(task, [&](int64_t row, int64_t panel, float* own, int count, uint32_t mask) {
-      uint32_t bits = required_masks ? required_masks[row * panels + panel] : 0;
-      if (maxima[row * panels + panel] >= plan.threshold)
-        bits |= bits_at_least(own, count, plan.threshold);
-      if (mask && wanted_maxima[row * panels + panel] >= plan.wanted_threshold)
-        bits |= mask & bits_at_least(own, count, plan.wanted_threshold);
-      for (bits &= ~0u >> (kPanel - count); bits; bits &= bits - 1)
-        chosen.push_back(panel * kPanel + std::countr_zero(bits));
-      UNROLLED_FOR (int i = 0; i < kPanel; i += kLanes)
-        store_some(own + i, load_some(own + i, count - i) + plan.shift, count - i);
-    });
-    const auto scales_of = [&](int64_t id) {
-      return all_scales + id / kPanel * chunks * kPanel + id % kPanel;
-    };
-    for (const int32_t id : chosen) {
-      for (int64_t at = 0; at < row_bytes; at += 64) prefetch<64>(fine_codes + id * row_bytes + at);
-      for (int64_t chunk = 0; chunk < chunks; chunk++) prefetch<1>(scales_of(id) + chunk * kPanel);
-    }
-    for (const int32_t id : chosen)
-      all_logits[task / tasks * vocabulary + id] +=
-          plan.input.correction(fine_codes + id * row_bytes, scales_of(id));
-  });
+  FineCodes lower(x, fine, scales, balance, centre);
+  rescore(logits, x, lower, wanted, required, least, most, margin);
 }
 REGISTER_KERNEL(rescore_logits, Gil::kRelease);

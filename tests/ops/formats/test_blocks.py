@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from corelm.configs.ops import OpConfig
+from corelm.configs.ops import OpConfig, Rescoring
 from corelm.model.check.kernels import compare_call
 from corelm.ops.experts import Experts
+from corelm.ops.formats.block_head import BlockHead
 from corelm.ops.formats.blocks import (
     GGUF_TYPES,
     Blocks,
@@ -16,7 +17,9 @@ from corelm.ops.formats.blocks import (
     round_to_bytes,
     zero_point_blocks,
 )
+from corelm.ops.formats.rescoring import chosen_tokens
 from corelm.ops.linear import Linear
+from corelm.ops.vocabulary import NO_MASK, VocabHead
 from tests.blocks import OWN_TYPES, block_inputs, random_blocks
 from tests.ops import build
 
@@ -102,3 +105,20 @@ def test_another_type_is_held_in_eight_bits(size):
     weight = torch.randn(20, 100) * size
     restored = Blocks(*round_to_bytes(weight)).restore()[:, :100]
     assert (restored - weight).norm() < 0.006 * weight.norm()
+
+
+@pytest.mark.parametrize(("kind", "inputs"), [(Type.Q6_K, 512), (Type.Q8_0, 300)])
+def test_a_head_gives_its_best_tokens_the_files_own_weights(isa, kind, inputs):
+    table, x = BlockHead(random_blocks(kind, 1000, inputs), inputs), torch.randn(9, inputs)
+    head = VocabHead(OpConfig(isa, rescoring=Rescoring(4, 8, 2)), 1000, inputs)
+    head.load(table.as_head(head.kernels))
+    ids = torch.arange(1000, dtype=torch.int32)
+    assert torch.equal(head.weight.rows(ids), table.whole.rows(ids))
+    exact, rough, logits = table.whole.native_product(x), table.native_product(x), head(x, 0)[0]
+    is_chosen = chosen_tokens(rough, NO_MASK, NO_MASK, head.rescoring)
+    assert is_chosen.any(dim=1).all() and is_chosen.sum() < 200
+    assert 0.03 < (rough - exact).norm() / exact.norm() < 0.08
+    torch.testing.assert_close(logits, exact.where(is_chosen, rough), atol=1e-4, rtol=0)
+    table.rescore(rough, x, NO_MASK, NO_MASK, head.rescoring)
+    torch.testing.assert_close(logits, rough, atol=1e-4, rtol=0)
+    assert torch.equal(logits[3:4], head(x[3:4], 0)[0])
