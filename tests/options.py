@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 from corelm.ops.runtime import memory
-from corelm.ops.runtime.isa import available_levels
+from corelm.ops.runtime.isa import available_levels, is_built
 from tests.emulated.module import emulated_module
 
 
@@ -28,12 +28,12 @@ def pytest_configure(config):
         "seeded", derandomize=True, deadline=None, database=None, max_examples=examples
     )
     settings.load_profile("seeded")
-    config.levels = available_levels()
+    config.levels = list(filter(is_built, available_levels()))
     if programs := config.option.emulate:
         config.levels = [program.name for program in programs]
         sys.modules.update({f"corelm._kernels_{p.name}": emulated_module(p) for p in programs})
     if folder := config.option.kernels:
-        config.levels = [level for level in config.levels if load_level(folder, level)]
+        config.levels = [level for level in available_levels() if load_level(folder, level)]
         assert config.levels, f"{folder} has no kernels for this CPU"
         # A sanitizer watches only the heap.
         memory.reserve = lambda size, huge_bytes=0: torch.zeros(size, dtype=torch.uint8)

@@ -1,40 +1,29 @@
-"""The instruction sets that the kernels are built for, and the choice among them."""
+"""The choice among the instruction sets that this CPU can run and that are built."""
 
 import ctypes
 import logging
+from importlib.util import find_spec
 
 import torch
 
 from corelm.configs.errors import StartError
+from corelm.ops.runtime.levels import LEVEL_BELOW, supported_levels
 
 logger = logging.getLogger(__name__)
 
-AVX512 = ("fma3", "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
-# Slowest first, each with the CPU features that it needs.
-LEVELS = {
-    "portable": (),
-    "avx2": ("avx2", "fma3"),
-    "avx512": AVX512,
-    "avx512_vnni": (*AVX512, "avx512_vnni"),
-    "avx512_bf16": (*AVX512, "avx512_vnni", "avx512_bf16"),
-    "amx": (*AVX512, "avx512_vnni", "amx_tile", "amx_int8", "amx_bf16"),
-    "neon": ("neon",),
-    "neon_dotprod": ("neon", "dot"),
-    "neon_i8mm": ("neon", "dot", "i8mm"),
-}
-# These have run on one CPU or none. If one fails the check at start, the level below serves.
-FALLBACKS = {
-    "amx": "avx512_vnni",
-    "neon_i8mm": "neon_dotprod",
-    "neon_dotprod": "neon",
-    "neon": "portable",
-}
 ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA = 158, 0x1023, 18  # Linux's numbers on x86-64
 
 
+def is_built(level: str) -> bool:
+    return find_spec(f"corelm._kernels_{level}") is not None
+
+
+FALLBACKS = {level: lower for level, lower in LEVEL_BELOW.items() if is_built(lower)}
+
+
 def available_levels() -> list[str]:
-    features = torch.cpu.get_capabilities()
-    levels = [level for level, needs in LEVELS.items() if all(map(features.get, needs))]
+    """Those that this process may run, built or not, fastest last."""
+    levels = supported_levels(torch.cpu.get_capabilities())
     if "amx" in levels and not request_amx():
         logger.warning("The system does not let this process use AMX, so it runs without.")
         levels.remove("amx")
@@ -49,10 +38,14 @@ def request_amx() -> bool:
 
 def choose_level(requested: str) -> str:
     available = available_levels()
-    if requested == "auto":
-        # Intel's bfloat16 dot product is no faster than its float32 one. Only AMD has SSE4a.
-        slow = () if torch.cpu.get_capabilities().get("sse4a") else ("avx512_bf16",)
-        return [level for level in available if level not in slow][-1]
-    if requested not in available:
+    wanted = available[-1] if requested == "auto" else requested
+    if wanted not in available:
         raise StartError(f"this CPU cannot run --isa {requested}: use auto, {', '.join(available)}")
-    return requested
+    if is_built(wanted):
+        return wanted
+    advice = f"run `make install LEVELS={wanted}` in corelm's source folder"
+    built = [level for level in available if is_built(level)]
+    if requested != "auto" or not built:
+        raise StartError(f"the {wanted} kernels are not built: {advice}")
+    logger.warning("The %s kernels serve. For this CPU's fastest, %s.", built[-1], advice)
+    return built[-1]

@@ -10,6 +10,12 @@ import torch
 
 from corelm import StartError
 from corelm.ops.runtime import isa
+from corelm.ops.runtime.levels import AVX512, LEVELS
+
+
+def pretend(monkeypatch, features, built=LEVELS):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    monkeypatch.setattr(isa, "is_built", lambda level: level in built)
 
 
 @pytest.mark.parametrize(
@@ -18,17 +24,17 @@ from corelm.ops.runtime import isa
         ((), "portable"),
         (("avx2",), "portable"),
         (("avx2", "fma3"), "avx2"),
-        (("avx2", *isa.AVX512), "avx512"),
-        (("avx2", *isa.LEVELS["avx512_bf16"]), "avx512_vnni"),
-        (("avx2", *isa.LEVELS["avx512_bf16"], "sse4a"), "avx512_bf16"),
-        (("avx2", "avx512_bf16", *isa.LEVELS["amx"]), "amx"),
+        (("avx2", *AVX512), "avx512"),
+        (("avx2", *LEVELS["avx512_bf16"]), "avx512_vnni"),
+        (("avx2", *LEVELS["avx512_bf16"], "sse4a"), "avx512_bf16"),
+        (("avx2", "avx512_bf16", *LEVELS["amx"]), "amx"),
         (("neon", "i8mm"), "neon"),
         (("neon", "dot"), "neon_dotprod"),
         (("neon", "dot", "i8mm"), "neon_i8mm"),
     ],
 )
 def test_choice_of_level(monkeypatch, features, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(features, True))
+    pretend(monkeypatch, features)
     monkeypatch.setattr(isa, "request_amx", lambda: True)
     assert isa.choose_level("auto") == expected
 
@@ -36,7 +42,7 @@ def test_choice_of_level(monkeypatch, features, expected):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is x86-64's")
 def test_amx_needs_the_systems_permission(monkeypatch):
     has_amx = torch.cpu.get_capabilities()["amx_tile"]
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(isa.LEVELS["amx"], 1))
+    pretend(monkeypatch, LEVELS["amx"])
     assert isa.choose_level("auto") == ("amx" if has_amx else "avx512_vnni")
 
 
@@ -44,6 +50,32 @@ def test_a_level_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     with pytest.raises(StartError, match="cannot run --isa avx2: use auto, portable"):
         isa.choose_level("avx2")
+
+
+@pytest.mark.parametrize(
+    ("built", "expected"),
+    [
+        (("portable", "avx2", "amx"), "avx2"),
+        (("avx512", "avx512_bf16"), "avx512_bf16"),
+    ],
+)
+def test_on_another_cpu_the_fastest_built_level_serves(monkeypatch, caplog, built, expected):
+    pretend(monkeypatch, ("avx2", *LEVELS["avx512_bf16"]), built)
+    assert isa.choose_level("auto") == expected
+    assert "`make install LEVELS=avx512_vnni`" in caplog.text
+
+
+@pytest.mark.parametrize(("requested", "built"), [("auto", ["avx512"]), ("avx2", ["portable"])])
+def test_a_missing_level_is_refused_with_the_way_to_build_it(monkeypatch, requested, built):
+    pretend(monkeypatch, LEVELS["avx2"], built)
+    with pytest.raises(
+        StartError, match="avx2 kernels are not built: run `make install LEVELS=avx2`"
+    ):
+        isa.choose_level(requested)
+
+
+def test_only_a_built_level_is_a_fallback():
+    assert all(find_spec(f"corelm._kernels_{lower}") for lower in isa.FALLBACKS.values())
 
 
 # What each level adds to the one before it, as objdump prints it.
@@ -59,6 +91,7 @@ NEW_INSTRUCTIONS = {
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86-64's levels")
 @pytest.mark.parametrize("level", ["portable", *NEW_INSTRUCTIONS])
 def test_a_module_has_the_instructions_of_its_level_and_of_none_above(level):
+    assert isa.is_built(level), "`make test` builds every level"
     path = find_spec(f"corelm._kernels_{level}").origin
     code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", path], text=True)
     found = [name for name, pattern in NEW_INSTRUCTIONS.items() if re.search(pattern, code)]
