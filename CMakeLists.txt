@@ -5,10 +5,10 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
-set(LEVELS "" CACHE STRING "Build only these instruction sets")
 set(OPTIONS -ffp-contract=off -fno-math-errno -Wall)  # contraction would vary a sum's bits
 
 # One module for each instruction set, from the same sources. ops/runtime/isa.py picks one at run time.
+# A wheel has them all. The Makefile builds some, by their targets: _kernels_avx2 and so on.
 # A level takes the compiled folders in SHARES from its BASE, where they would come out the same.
 function(add_kernels isa)
   cmake_parse_arguments(LEVEL "" "BASE" "SHARES;FLAGS" ${ARGN})
@@ -39,9 +39,6 @@ function(add_kernels isa)
     set(${isa}_${folder} ${target} PARENT_SCOPE)
     list(APPEND objects ${target})
   endforeach()
-  if(LEVELS AND NOT isa IN_LIST LEVELS)
-    return()
-  endif()
   list(REMOVE_DUPLICATES objects)
   nanobind_add_module(_kernels_${isa} ops/csrc/runtime/module.cpp)
   target_compile_definitions(_kernels_${isa} PRIVATE CORELM_MODULE=_kernels_${isa})
