@@ -85,7 +85,7 @@ $(VENV)/.dev: $(VENV)/.packages requirements-dev.txt
 
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 # ninja chooses its own number of jobs. Beside pip it is niced, or pip would finish last and alone.
-NINJA := MAKEFLAGS= $(BIN)/ninja
+NINJA := env MAKEFLAGS= $(BIN)/ninja
 NATIVE = $(shell $(PYTHON) scripts/native_levels.py)
 # The CMake targets of LEVELS, where the word native stands for $1.
 targets = $(patsubst _kernels_all,all,$(addprefix _kernels_,$(subst native,$1,$(subst ;, ,$(LEVELS)))))
