@@ -4,13 +4,15 @@ import socket
 
 from corelm.configs.errors import StartError
 
+TCP_NOTSENT_LOWAT = 25  # Linux's number. The socket module of conda's Python lacks the name.
+
 
 def bind_tcp(host: str, port: int) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # Otherwise the kernel would buffer megabytes for a client that has stopped reading.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 64 << 10)
+    listener.setsockopt(socket.IPPROTO_TCP, TCP_NOTSENT_LOWAT, 64 << 10)
     try:
         listener.bind((host, port))
     except (OSError, OverflowError) as error:
