@@ -51,16 +51,6 @@ class VocabHead(CustomOp):
         """Whether a top k costs less than all the logits."""
         return self.uses_kernel and self.weight.searches
 
-    @property
-    def rough_from(self) -> float:
-        """The rank from which a logit may not have been rescored.
-
-        At least `least_panels` are rescored, of which a few then fall behind others.
-        """
-        least = self.rescoring.least_panels
-        is_partial = self.weight.rescores and self.vocab_size > (least - 1) * 32
-        return least // 4 if is_partial else math.inf
-
     def sample(
         self, hidden: Tensor, top_k: int, allowed: Tensor, required: Tensor, *draws: Tensor
     ) -> tuple[Tensor, Tensor]:

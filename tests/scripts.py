@@ -12,9 +12,9 @@ def scripted(tokens):
     take_results = runner._take_results
 
     def overrule(rows, drawn, logits):
-        for place, (job, index, is_target) in enumerate(rows):
+        for place, (job, index) in enumerate(rows):
             position = job.chunk.start + len(job.chunk.token_ids) - len(job.draft) + index
-            if not is_target:
+            if index >= 0:  # the others score the prompt
                 step = position - vars(job.sampler).setdefault("first_position", position)
                 wanted, mask = tokens[min(step, len(tokens) - 1)], job.allowed[index]
                 if mask is None or mask[wanted // 32] >> wanted % 32 & 1:

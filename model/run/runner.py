@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,39 +13,57 @@ from corelm.model.layers import CausalLM
 from corelm.model.run.batch import Chunk, as_array, flatten
 from corelm.model.run.replay import HeadInputs, Replayer
 from corelm.model.sampling.adjustments import NO_ADJUSTMENTS, StepTable
-from corelm.model.sampling.bitmask import Bitmask, all_but, bitmask
+from corelm.model.sampling.bitmask import Bitmask, all_but
 from corelm.model.sampling.sampler import Sampler
 from corelm.model.sampling.scores import Logits, Scores
 from corelm.ops.runtime.recording import as_tensor
 from corelm.ops.sampler import NO_TOKEN, Draw
-from corelm.ops.vocabulary import NO_MASK
+from corelm.ops.vocabulary import NO_MASK, VocabHead
 
 EMPTY_TABLE = torch.from_numpy(NO_ADJUSTMENTS)
 FULL_ROWS = 48  # whole rows of logits held at once, which bounds their memory
+# A row's Draw, the tokens that it allows, and those that a head must rescore, however unlikely.
+RowInputs = tuple[tuple[float, ...], Bitmask | None, Bitmask | None]
 
 
 @dataclass
 class Job:
-    """One sequence's part in a step. The runner fills in the last four fields."""
+    """One sequence's part in a step. The runner fills in the last three fields."""
 
     chunk: Chunk
     sampler: Sampler
-    # Prompt tokens to score, for prompt_logprobs. The output rows after theirs give new tokens.
-    targets: Sequence[int] = ()
     draft: Sequence[int] = ()  # the chunk's last tokens; rows after a rejected one are ignored
     allowed: Sequence[Bitmask | None] = ()  # for each new token; none is empty
-    target_scores: list[Scores] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     scores: list[Scores] = field(default_factory=list)
     failed: bool = False  # the logits after `token_ids` were not finite
 
+    def rows(self) -> range:
+        """The indices of its output rows. Each gives a new token."""
+        return range(len(self.allowed))
 
-class Row(NamedTuple):
-    """One output row of a step. It scores one of a job's targets, or gives a new token."""
+    def candidates(self, index: int) -> int:
+        return self.sampler.candidates(index)
 
-    job: Job
-    index_in_job: int
-    is_target: bool
+    def head_inputs(self, index: int, table: StepTable, head: VocabHead) -> RowInputs:
+        position = self.chunk.start + len(self.chunk.token_ids) - len(self.draft) + index
+        draw, biases, penalties = self.sampler.draw(position, self.draft[:index])
+        required = self.sampler.biases.raised if head.weight.rescores else None
+        return (*draw, *table.span(biases), *table.span(penalties)), self.allowed[index], required
+
+    def take(self, index: int, token: int, logits: Logits, place: int) -> None:
+        """Takes the result of a row, which is row `place` of `logits`."""
+        if index and self.token_ids != self.draft[:index]:
+            return  # it follows a wrong guess
+        if token == NO_TOKEN:
+            self.failed = True
+        else:
+            self.token_ids.append(token)
+            if self.sampler.params.logprobs is not None:
+                self.scores.append(self.sampler.score(logits, place, token))
+
+
+Row = tuple[Job, int]
 
 
 class Runner:
@@ -57,12 +75,7 @@ class Runner:
 
     def run(self, jobs: Sequence[Job]) -> None:
         chunks = [job.chunk for job in jobs]
-        rows = [
-            Row(job, index, is_target)
-            for job in jobs
-            for is_target, items in ((True, job.targets), (False, job.allowed))
-            for index in range(len(items))
-        ]
+        rows = [(job, index) for job in jobs for index in job.rows()]
         top_k = self._top_k(rows)
         count = sum(len(chunk.token_ids) for chunk in chunks)
         if self.replayer and len(rows) == count <= MOST_REPLAYED_TOKENS:
@@ -92,57 +105,30 @@ class Runner:
         head = self.model.lm_head
         if not (rows and head.searches):
             return 0
-        needs = [0 if is_target else job.sampler.candidates(i) for job, i, is_target in rows]
+        needs = [job.candidates(index) for job, index in rows]
         return max(needs) if min(needs) > 0 and max(needs) < head.vocab_size else 0
 
     def _head_inputs(self, rows: list[Row]) -> HeadInputs:
-        settings: list[float] = []
-        table, allowed, required = StepTable(), [], []
-        for job, index, is_target in rows:
-            if is_target:
-                settings += Draw()
-            else:
-                position = job.chunk.start + len(job.chunk.token_ids) - len(job.draft) + index
-                draw, biases, penalties = job.sampler.draw(position, job.draft[:index])
-                settings += *draw, *table.span(biases), *table.span(penalties)
-            allowed.append(None if is_target else job.allowed[index])
-            required.append(self._required(job, index, is_target))
+        table, head = StepTable(), self.model.lm_head
+        draws, allowed, required = zip(
+            *[job.head_inputs(index, table, head) for job, index in rows], strict=True
+        )
         adjustments = table.joined()
         return HeadInputs(
             _stacked(allowed, self._anything),
             _stacked(required, self._nothing),
-            as_array("d", settings, len(Draw._fields)),
+            as_array("d", [*chain(*draws)], len(Draw._fields)),
             torch.from_numpy(adjustments) if len(adjustments) else EMPTY_TABLE,
         )
 
-    def _required(self, job: Job, index: int, is_target: bool) -> Bitmask | None:
-        """For a head that rescores: the tokens that matter to a row, however unlikely."""
-        head = self.model.lm_head
-        if not head.weight.rescores:
-            return None
-        if is_target:
-            return bitmask([job.targets[index]], head.vocab_size)
-        return job.sampler.biases.raised
 
-
-def _stacked(masks: list[Bitmask | None], default: Bitmask) -> Tensor:
+def _stacked(masks: Sequence[Bitmask | None], default: Bitmask) -> Tensor:
     if all(mask is None for mask in masks):
         return NO_MASK
     return torch.from_numpy(np.stack([default if mask is None else mask for mask in masks]))
 
 
 def _take_results(rows: list[Row], tokens: list[int], logits: Logits) -> None:
-    for place, (job, index, is_target) in enumerate(rows):
-        params, token = job.sampler.params, tokens[place]
-        follows_wrong_guess = not is_target and index and job.token_ids != job.draft[:index]
-        if job.failed or follows_wrong_guess:
-            continue
-        if token == NO_TOKEN:
-            job.failed = True
-        elif is_target:
-            target, alternatives = job.targets[index], params.prompt_logprobs or 0
-            job.target_scores.append(logits.scores(place, target, alternatives, [target]))
-        else:
-            job.token_ids.append(token)
-            if params.logprobs is not None:
-                job.scores.append(job.sampler.score(logits, place, token))
+    for place, (job, index) in enumerate(rows):
+        if not job.failed:
+            job.take(index, tokens[place], logits, place)

@@ -1,5 +1,6 @@
 """Ranks logits, and turns them into log-probabilities."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -42,12 +43,22 @@ class Logits(NamedTuple):
         while True:
             scores = score(values, token_id, alternatives)
             reported = scores.chosen, *scores.top
-            rough = {s.token_id for s in reported if s.rank >= head.rough_from}
+            rough = {s.token_id for s in reported if s.rank >= _rough_from(head)}
             if rough <= required:
                 return scores
             required |= rough
             mask = torch.from_numpy(bitmask(required, head.vocab_size))[None]
             values = head(torch.from_numpy(self.hidden[row, None]), 0, NO_MASK, mask)[0][0].numpy()
+
+
+def _rough_from(head: VocabHead) -> float:
+    """The rank from which a logit may not have been rescored.
+
+    At least `least_panels` are rescored, of which a few then fall behind others.
+    """
+    least = head.rescoring.least_panels
+    is_partial = head.weight.rescores and head.vocab_size > (least - 1) * 32
+    return least // 4 if is_partial else math.inf
 
 
 def score(logits: Floats, token_id: int, alternatives: int) -> Scores:

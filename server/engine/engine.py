@@ -27,6 +27,7 @@ from corelm.server.engine.schedule.scheduler import Scheduler
 from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.schedule.token_budget import TokenBudgetTuner
 from corelm.server.engine.schedule.windows import WindowedScheduler
+from corelm.server.engine.scoring import ScoringSequence
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation.speculator import Speculator
 from corelm.server.engine.validation import RequestValidator
@@ -85,7 +86,8 @@ class Engine:
         given = request.params.seed
         executor = BoundedExecutor(self._grammar_threads, max(1, self.team.most - 1))
         sequences = self._unfinished[request] = {}
-        new_sequence = request.sequence_class or SequenceState
+        default = SequenceState if request.params.prompt_logprobs is None else ScoringSequence
+        new_sequence = request.sequence_class or default
         for choice in range(request.choices):
             seed = self._seeds.getrandbits(64) if given is None else given
             sequences[choice] = new_sequence(request, choice, seed, self.validator, executor)

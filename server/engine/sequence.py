@@ -28,9 +28,7 @@ class SequenceState(Schedulable):
     ) -> None:
         params, max_len, eos_token_ids = request.params, validator.max_len, request.eos_token_ids
         prompt = request.prompts[choice // params.n]
-        # Only a prompt's first choice computes prompt_logprobs, and it skips the prefix cache.
-        self.scores_prompt = params.prompt_logprobs is not None and choice % params.n == 0
-        super().__init__(list(prompt), request, not self.scores_prompt, request.cache_salt)
+        super().__init__(list(prompt), request, cache_salt=request.cache_salt)
         self.request = request
         self.choice = choice
         self.prompt_length = len(prompt)
@@ -46,7 +44,6 @@ class SequenceState(Schedulable):
         self.detokenizer = Detokenizer(backend, prompt, params, request.marks, end_text)
         self.unplanned: list[int] = []  # new tokens, until `plan` is called
         self.timeline = Timeline(request.arrival)
-        self.prompt_scores = request.prompt_scores[choice // params.n]
         self.error: RequestError | None = None
         self._short_length = validator.short_length
         self.is_long = len(prompt) > self._short_length
@@ -70,17 +67,13 @@ class SequenceState(Schedulable):
         """The work of computing these positions. Those past the known tokens are the draft's."""
         if self.unplanned:  # it was not running when drafts were made
             self.plan([])
-        targets: list[int] = []
-        if self.scores_prompt and not self.output_length:
-            targets = self.tokens[len(self.prompt_scores) + 1 : positions.stop + 1]
         draft = self.draft[: max(0, positions.stop - len(self.tokens))]
         allowed = self._allowed(draft) if positions.stop >= len(self.tokens) else []
         draft = draft[: max(0, len(allowed) - 1)]
         tokens = self.tokens[positions.start : positions.stop] + draft
         slots = self.slots.up_to(positions.start + len(tokens)) if self.draft else self.slots
-        wanted = len(targets) + len(allowed)
-        chunk = Chunk(tokens, positions.start, self.blocks, wanted, slots, len(self.tokens))
-        return Job(chunk, self.sampler, targets, draft, allowed)
+        chunk = Chunk(tokens, positions.start, self.blocks, len(allowed), slots, len(self.tokens))
+        return Job(chunk, self.sampler, draft, allowed)
 
     def _allowed(self, draft: list[int]) -> list[Bitmask | None]:
         """A mask for each token that this step may sample. None allows every token."""
@@ -100,11 +93,8 @@ class SequenceState(Schedulable):
             event.finish_reason = "error"
             event.error = self.error or RequestError(NOT_FINITE, status=500)
             return event
-        self.prompt_scores += job.target_scores
         if self.computed < len(self.tokens):
             return None
-        if not self.output_length:
-            event.prompt_scores = self.prompt_scores
         for token_id in job.token_ids[: self.final_length - len(self.tokens)]:
             if not event.finish_reason:
                 self._append(token_id, event)

@@ -11,6 +11,7 @@ import numpy as np
 
 from corelm.model.run.batch import Chunk, Slots
 from corelm.model.run.runner import Job, Runner
+from corelm.model.run.scoring import ScoringJob
 from corelm.model.sampling.bitmask import words
 from corelm.ops.sampler import NO_TOKEN
 from corelm.server.engine.sequence import SequenceState
@@ -145,7 +146,8 @@ class ModelDrafter:
         allowed = rules.allowed if (rules := sequence.request.rules) else None
         if allowed is not None:
             allowed = np.resize(allowed, words(self.runner.model.lm_head.vocab_size))
-        return Job(chunk, attempt.sampler, tokens[1:], hint, [allowed] * (1 + len(hint)))
+        masks = [allowed] * (1 + len(hint))
+        return ScoringJob(chunk, attempt.sampler, hint, masks, targets=tokens[1:])
 
     def _catch_up(self, cursors: Cursors, is_probe: bool) -> None:
         jobs, left = [], CATCH_UP_TOKENS
