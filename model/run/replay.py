@@ -14,6 +14,7 @@ from corelm.model.sampling.bitmask import words
 from corelm.model.sampling.scores import Floats
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
+from corelm.ops.runtime.compiled_recording import CompiledRecording
 from corelm.ops.runtime.recording import Recording, TapedStep
 from corelm.ops.runtime.tape import Buffers, Tape
 from corelm.ops.sampler import Draw
@@ -58,7 +59,8 @@ class Replayer:
     def record(self, top_k: int) -> tuple[Recording, Outputs]:
         large, outputs = self._tape(MOST_REPLAYED_TOKENS, top_k, self._buffers)
         small, _ = self._tape(FEW_TOKENS, top_k, {})
-        self.recordings[top_k] = Recording(self.model.lm_head.kernels, large, small), outputs
+        kind = Recording if all(call.name for call in large.calls) else CompiledRecording
+        self.recordings[top_k] = kind(self.model.lm_head.kernels, large, small), outputs
         return self.recordings[top_k]
 
     def _tape(self, tokens: int, top_k: int, buffers: Buffers) -> tuple[TapedStep, Outputs]:

@@ -7,6 +7,7 @@ from corelm.model.families.qwen3 import Qwen3Attention
 from corelm.model.run.batch import Chunk
 from corelm.model.run.runner import Job
 from corelm.model.sampling.sampler import Sampler
+from corelm.ops.runtime.compiled_recording import CompiledRecording
 from corelm.ops.runtime.recording import Recording
 from tests.checkpoints import eager, random_tokens, replays, write_tiny
 
@@ -18,10 +19,11 @@ def deep(tmp_path_factory):
 
 @pytest.mark.parametrize("enforce_eager", [True, False])
 def test_a_replay_has_the_bits_of_a_plain_run(deep, monkeypatch, enforce_eager):
-    replayed_steps, replay = [], Recording.replay
+    kind = Recording if enforce_eager else CompiledRecording
+    replayed_steps, replay = [], kind.replay
     llm = eager(deep, enforce_eager=enforce_eager, enable_prefix_caching=False)
     monkeypatch.setattr(
-        Recording, "replay", lambda *args: replayed_steps.append(args[1]) or replay(*args)
+        kind, "replay", lambda *args: replayed_steps.append(args[1]) or replay(*args)
     )
     prompts = [random_tokens(length) for length in (1, 30, 250)]
     params = [
