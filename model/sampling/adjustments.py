@@ -1,6 +1,7 @@
 """logit_bias and penalties, as tables for TokenSampler."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import count
 
 import numpy as np
@@ -19,6 +20,7 @@ def table_of(tokens: Sequence[int], bias: Sequence[float] | float = 0, factor: f
 
 
 NO_ADJUSTMENTS = table_of([])
+NO_TABLES = NO_ADJUSTMENTS, NO_ADJUSTMENTS
 
 
 class Biases:
@@ -67,6 +69,38 @@ class Penalties:
         params = self.params
         penalty = times * params.frequency_penalty + params.presence_penalty
         return token, 0, params.repetition_penalty, penalty
+
+
+class Adjustments:
+    """One sequence's biases and penalties."""
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], biases: Biases) -> None:
+        self._params, self._prompt, self._biases = params, prompt, biases
+        penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty - 1
+        self._penalizes = any(penalties)
+        self._raises = min(penalties) < 0 or biases.raised is not None
+
+    @cached_property
+    def _penalties(self) -> Penalties:
+        """Made on first use, so that only running sequences hold one."""
+        return Penalties(self._params, self._prompt)
+
+    def candidates(self, top_k: int, ahead: int) -> int:
+        """How many of the best raw logits hold the adjusted `top_k`, or 0 if it takes all."""
+        if self._raises:
+            return 0
+        # A token that is biased or penalized may drop out of the top k, so each needs a spare.
+        penalized = len(self._penalties) + ahead if self._penalizes else 0
+        return top_k + len(self._biases.table) + penalized
+
+    def tables(self, ahead: Sequence[int]) -> tuple[Table, Table]:
+        penalties = self._penalties.table(ahead) if self._penalizes else NO_ADJUSTMENTS
+        return self._biases.table, penalties
+
+    def accept(self, token_ids: Sequence[int]) -> None:
+        if self._penalizes:
+            for token in token_ids:
+                self._penalties.count(token)
 
 
 class StepTable:

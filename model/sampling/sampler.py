@@ -1,10 +1,9 @@
 """One sequence's sampling state, and the inputs that it gives the sampler op for each token."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 from corelm.configs.sampling import SamplingParams
-from corelm.model.sampling.adjustments import NO_ADJUSTMENTS, NO_BIASES, Biases, Penalties, Table
+from corelm.model.sampling.adjustments import NO_BIASES, NO_TABLES, Adjustments, Biases, Table
 from corelm.model.sampling.scores import Logits, Scores
 from corelm.ops.sampler import mix
 
@@ -20,7 +19,7 @@ class Sampler:
         choice: int,
         biases: Biases = NO_BIASES,
     ) -> None:
-        self.params, self._prompt, self.biases = params, prompt, biases
+        self.params, self.biases = params, biases
         stream = divmod(int(mix(mix(seed) + choice)[0]), 2**32)
         top_k = min(max(0, params.top_k), 2**31 - 1)
         rules = (
@@ -29,35 +28,26 @@ class Sampler:
             else (params.temperature, top_k, params.top_p, params.min_p)
         )
         self._settings = *rules, *stream  # the first fields of a Draw
-        self._top_k = rules[1]
+        self._top_k = rules[1] if params.logprobs is None else 0
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty - 1
-        self._penalizes = any(penalties)
-        has_raised = min(penalties) < 0 or biases.raised is not None
-        self._needs_all = params.logprobs is not None or has_raised or not self._top_k
-
-    @cached_property
-    def _penalties(self) -> Penalties:
-        """Made on first use, so that only running sequences hold one."""
-        return Penalties(self.params, self._prompt)
+        is_adjusted = any(penalties) or len(biases.table)
+        self._adjustments = Adjustments(params, prompt, biases) if is_adjusted else None
 
     def candidates(self, ahead: int = 0) -> int:
         """How many of the best logits a draw needs after `ahead` more tokens, or 0 for all."""
-        if self._needs_all:
-            return 0
-        # A token that is biased or penalized may drop out of the top k, so each needs a spare.
-        needed = self._top_k + len(self.biases.table)
-        needed += len(self._penalties) + ahead if self._penalizes else 0
+        needed = self._top_k
+        if needed and self._adjustments:
+            needed = self._adjustments.candidates(needed, ahead)
         return needed if needed <= MOST_CANDIDATES else 0
 
     def draw(self, position: int, ahead: Sequence[int]) -> tuple[tuple[float, ...], Table, Table]:
         """The settings, biases and penalties of the token at `position`, after those `ahead`."""
-        penalties = self._penalties.table(ahead) if self._penalizes else NO_ADJUSTMENTS
-        return (*self._settings, position), self.biases.table, penalties
+        tables = self._adjustments.tables(ahead) if self._adjustments else NO_TABLES
+        return (*self._settings, position), *tables
 
     def score(self, logits: Logits, row: int, token_id: int) -> Scores:
         return logits.scores(row, token_id, self.params.logprobs or 0, ())
 
     def accept(self, token_ids: Sequence[int]) -> None:
-        if self._penalizes:
-            for token in token_ids:
-                self._penalties.count(token)
+        if self._adjustments:
+            self._adjustments.accept(token_ids)
