@@ -12,9 +12,7 @@ from corelm.configs.machine import MIB
 
 LEAST_BYTES = 64 * MIB  # the memory plan counts this as scratch
 MOST_BYTES = 4096 * MIB
-# Of the memory: replies wait beyond the first share, and new requests are refused beyond the
-# second. The rest is kept for the oldest growing reply, so that one can always end.
-GROWTH_SHARE, ARRIVALS_SHARE = 0.5, 0.75
+ARRIVALS_SHARE = 0.75  # new requests are refused beyond this share; the rest is for growing replies
 
 
 class QueueLimits:
@@ -25,13 +23,8 @@ class QueueLimits:
         self.most_bytes = min(LEAST_BYTES + spare_bytes, MOST_BYTES)
         self.requests = self.bytes = 0
         self.closed_because = ""
-        self.growing: dict[Ticket, None] = {}  # oldest first
+        self.growing: dict[Ticket, None] = {}  # see scores_memory.py; oldest first
         self.has_freed = asyncio.Event()
-
-    @property
-    def most_growth(self) -> int:
-        """What one ticket may take by `grow_to`."""
-        return int(self.most_bytes * (1 - ARRIVALS_SHARE))
 
     @contextmanager
     def ticket(self) -> Iterator["Ticket"]:
@@ -59,7 +52,7 @@ class Ticket:
 
     def __init__(self, queue_limits: QueueLimits) -> None:
         self.queue_limits = queue_limits
-        self.bytes = self._grown = 0
+        self.bytes = 0
 
     def count(self, size: int) -> None:
         """For memory that has been taken already."""
@@ -86,15 +79,3 @@ class Ticket:
         if self.queue_limits.bytes + size > room:
             raise RequestError("the queue's memory is full: retry", status=429)
         self.count(size)
-
-    async def grow_to(self, size: int) -> None:
-        """Waits until the reply may hold so much beyond what it was charged."""
-        limits, more = self.queue_limits, size - self._grown
-        if more <= 0:
-            return
-        limits.growing[self] = None
-        room = limits.most_bytes * GROWTH_SHARE
-        while limits.bytes + more > room and next(iter(limits.growing)) is not self:
-            await limits.has_freed.wait()
-        self._grown = size
-        self.count(more)

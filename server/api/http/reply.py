@@ -15,7 +15,8 @@ from corelm.server.api.http.errors import ErrorResponse
 from corelm.server.api.http.event_stream import EventStream
 from corelm.server.api.http.json_response import json_response
 from corelm.server.api.http.queue_limits import Ticket
-from corelm.server.api.http.reply_memory import UNREAD_BYTES, WholeReplyMemory, waiting_bytes
+from corelm.server.api.http.reply_memory import EVENT_BYTES, UNREAD_BYTES, waiting_bytes
+from corelm.server.api.http.scores_memory import ScoresMemory
 from corelm.server.api.http.service import Service
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.schema import Json
@@ -90,14 +91,18 @@ class Reply(Response):
 
     async def _whole(self, ticket: Ticket) -> Response:
         events: list[Event] = []
-        memory = WholeReplyMemory(ticket, self.request, self.service.validator.max_len)
-        self.request = memory.request
+        scores = None
+        if self.request.params.logprobs is not None:
+            scores = ScoresMemory(ticket, self.request, self.service.validator.max_len)
+            self.request = scores.request
+            await scores.start()
 
         async def keep(event: Event) -> None:
-            await memory.add(event)
+            ticket.count(EVENT_BYTES)
+            if scores:
+                await scores.add(event)
             events.append(event)
 
-        await memory.start()
         if error := await self._generate(keep):
             return ErrorResponse(error)
         return await asyncio.to_thread(lambda: json_response(self.whole(events)))

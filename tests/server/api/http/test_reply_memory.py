@@ -13,7 +13,7 @@ import pytest
 
 from corelm.configs.machine import MIB
 from corelm.model.sampling.adjustments import Biases
-from corelm.server.api.http import reply_memory
+from corelm.server.api.http import reply_memory, scores_memory
 from tests.servers import command_server, metric, open_request, threaded_server, wait_until
 
 LARGE = {"n": 64, "logprobs": 20, "max_tokens": 120}  # over 2 MB of JSON
@@ -28,7 +28,7 @@ def narrow_request(client, **body):
 
 @pytest.mark.parametrize("first_tokens", [1024, 2])
 def test_replies_wait_for_memory_and_none_is_computed_twice(tiny, monkeypatch, first_tokens):
-    monkeypatch.setattr(reply_memory, "FIRST_TOKENS", first_tokens)
+    monkeypatch.setattr(scores_memory, "FIRST_TOKENS", first_tokens)
     body = {"prompt": "a", "logprobs": 20, "max_tokens": 40, "ignore_eos": True, "temperature": 0}
     with threaded_server(tiny) as client, ThreadPoolExecutor(24) as pool:
         limits, peak = client.service.queue_limits, 0
