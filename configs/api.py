@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from corelm.configs.chat import ChatConfig
 from corelm.configs.errors import StartError
@@ -53,7 +54,7 @@ class ApiConfig:
             raise StartError("--shutdown-timeout must be at least 0")
 
     @property
-    def uses_tls(self) -> bool:
-        """An empty file name asks for TLS too, so that it is refused instead of ignored."""
-        given = [value for name, value in vars(self).items() if name.startswith("ssl_")]
-        return any(value not in (None, 0) for value in given)
+    def tls_options(self) -> dict[str, Any]:
+        """For uvicorn, and empty without TLS. An empty file name counts, so that it is refused."""
+        options = {name: value for name, value in vars(self).items() if name.startswith("ssl_")}
+        return options if any(value not in (None, 0) for value in options.values()) else {}

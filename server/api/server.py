@@ -5,12 +5,12 @@ import os
 import re
 import signal
 import socket
-import time
 from types import FrameType
 
 import uvicorn
 
 from corelm.server.api.app import create_app
+from corelm.server.api.http.drain import Drain
 from corelm.server.api.http.service import Service
 from corelm.server.api.http.transport.connection import Connection
 from corelm.server.api.http.transport.listener import listen
@@ -20,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 POLLING = re.compile(r'"(GET /health|POST /markdown) HTTP/\S+ 200$')  # too frequent for the log
 MAX_HEADER_BYTES = 64 << 10
-NOTICE_SECONDS = 1.0  # /health fails for at least this long before the port closes
 FLUSH_SECONDS = 2  # the time for sending errors to the requests that the shutdown cuts off
 
 
@@ -37,17 +36,13 @@ class Server(uvicorn.Server):
             log_config=None,
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             backlog=max(2048, min(settings.max_num_queued_reqs, 1 << 16)),
-            ssl_keyfile=settings.ssl_keyfile,
-            ssl_certfile=settings.ssl_certfile,
-            ssl_ca_certs=settings.ssl_ca_certs,
-            ssl_cert_reqs=settings.ssl_cert_reqs,
-            ssl_ciphers=settings.ssl_ciphers,
             timeout_keep_alive=settings.keep_alive_seconds,
             timeout_graceful_shutdown=FLUSH_SECONDS,
+            **settings.tls_options,
         )
         super().__init__(config)
         self.service = service
-        self._closed_at = 0.0
+        self._drain = Drain(service)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.service.queue_limits.closed_because and sig == signal.SIGINT:
@@ -55,20 +50,12 @@ class Server(uvicorn.Server):
         self.service.queue_limits.closed_because = "the server is stopping: retry on another"
 
     async def on_tick(self, counter: int) -> bool:
-        worker, queue_limits = self.service.worker, self.service.queue_limits
-        if worker.has_failed:
+        queue_limits = self.service.queue_limits
+        if self.service.worker.has_failed:
             queue_limits.closed_because = ENGINE_FAILED
         if not queue_limits.closed_because:
             return await super().on_tick(counter)
-        grace = self.service.settings.shutdown_timeout
-        if not self._closed_at:
-            self._closed_at = time.monotonic()
-            logger.info("Stopping. Open requests get %g s; Ctrl-C again ends them.", grace)
-        waited = time.monotonic() - self._closed_at
-        if waited >= grace:
-            worker.end_all(queue_limits.closed_because, 503)
-            return True
-        return self.should_exit or (waited >= NOTICE_SECONDS and not queue_limits.requests)
+        return self._drain.is_over() or self.should_exit
 
 
 def run_server(service: Service, listener: socket.socket) -> None:

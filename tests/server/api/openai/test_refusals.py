@@ -130,7 +130,7 @@ def test_nan_logits_fail_that_request_alone(tiny_copy):
 
 def test_a_dead_engine_answers_open_requests(tiny, monkeypatch):
     with threaded_server(tiny) as client:
-        monkeypatch.setattr("corelm.server.api.server.NOTICE_SECONDS", 20)  # to look at it
+        monkeypatch.setattr("corelm.server.api.http.drain.NOTICE_SECONDS", 20)  # to look at it
         monkeypatch.setattr(Runner, "run", lambda *_: 1 / 0)
         client.refusal(COMPLETIONS, 500, prompt="a")
         client.refusal(COMPLETIONS, 503, prompt="a")
