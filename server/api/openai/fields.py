@@ -7,13 +7,13 @@ from pydantic import Field, model_validator
 
 from corelm.configs.sampling import SamplingParams
 from corelm.server.api.http.service import Service
+from corelm.server.api.openai import llama_cpp
 from corelm.server.api.openai.structured import ResponseFormat, StructuredOutputs, answer_grammar
 from corelm.server.engine.request import EngineRequest
 from corelm.server.schema import Schema, TokenIds
 from corelm.server.text.grammar import Grammar
 from corelm.server.text.reply_form import PLAIN_TEXT, ReplyForm
 
-ALIASES = {"n_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
 LIMITS = ("max_tokens", "max_completion_tokens")
 UNLIMITED = 2**62
 
@@ -68,14 +68,8 @@ class GenerationBody(Schema):
         """From llama.cpp's, in which -1 is no limit."""
         if not isinstance(data, dict):
             return data
-        for theirs, ours in (("grammar", "grammar"), ("json_schema", "json")):
-            if data.get(theirs):
-                raise ValueError(f'{theirs} belongs in structured_outputs, under the key "{ours}"')
-        data = data | {
-            ours: data[theirs]
-            for theirs, ours in ALIASES.items()
-            if data.get(theirs) is not None and data.get(ours) is None
-        }
+        if data.keys() & llama_cpp.FIELDS:
+            data = llama_cpp.translated(data)
         return data | {name: UNLIMITED for name in LIMITS if data.get(name) == -1}
 
     @model_validator(mode="after")
