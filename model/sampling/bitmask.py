@@ -22,7 +22,3 @@ def bitmask(token_ids: Collection[int], vocab_size: int) -> Bitmask:
 def all_but(token_ids: Collection[int], vocab_size: int) -> Bitmask:
     padding = range(vocab_size, words(vocab_size) * 32)
     return ~bitmask([*token_ids, *padding], vocab_size)
-
-
-def is_set(mask: Bitmask, token_ids: NDArray[np.integer]) -> NDArray[np.bool_]:
-    return np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)[token_ids]

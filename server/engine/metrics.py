@@ -73,11 +73,9 @@ class Metrics:
         finishes = make(Counter, "request_success", "Sequences ended.", with_reason)
         for reason in ("stop", "length", "abort", "error"):
             self._series[reason] = finishes.labels(**labels, finished_reason=reason)
-        about, by_place = (
-            "Draft tokens accepted, by their place in the draft.",
-            labels | {"position": ""},
-        )
-        accepted = make(Counter, "spec_decode_num_accepted_tokens_per_pos", about, by_place)
+        name, by_place = "spec_decode_num_accepted_tokens_per_pos", labels | {"position": ""}
+        about = "Draft tokens accepted, by their place in the draft."
+        accepted = make(Counter, name, about, by_place)
         self._accepted_at = cache(lambda place: accepted.labels(**labels, position=place))
         for name, about, read in (
             ("num_requests_running", "Sequences running.", lambda: len(scheduler.running)),

@@ -1,6 +1,5 @@
 """One choice of a request: its tokens, its stop rules, and the events that it gives."""
 
-from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.errors import RequestError
 from corelm.model.run.batch import Chunk
 from corelm.model.run.runner import Job
@@ -45,23 +44,17 @@ class SequenceState(Schedulable):
         self.unplanned: list[int] = []  # new tokens, until `plan` is called
         self.timeline = Timeline(request.arrival)
         self.error: RequestError | None = None
-        self._short_length = validator.short_length
-        self.is_long = len(prompt) > self._short_length
+        self.short_length = validator.short_length
+        self.is_long = len(prompt) > self.short_length
 
     @property
     def output_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
     @property
-    def draft_end(self) -> int:
-        """A draft may not pass the reply's limit, its blocks, or LongRoPE's short length."""
-        end = min(self.final_length - 1, len(self.blocks) * BLOCK_SIZE)
-        return end if self.is_long else min(end, self._short_length)
-
-    @property
     def must_restart(self) -> bool:
         """Once a text outgrows LongRoPE's short frequencies, all of it is computed again."""
-        return not self.is_long and len(self.tokens) > self._short_length
+        return not self.is_long and len(self.tokens) > self.short_length
 
     def job(self, positions: range) -> Job:
         """The work of computing these positions. Those past the known tokens are the draft's."""

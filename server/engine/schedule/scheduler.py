@@ -34,7 +34,7 @@ class Schedulable:
     owner: Hashable  # its request
     reads_prefix_cache: bool = True
     cache_salt: str | None = None
-    is_long: bool = True  # under LongRoPE, short and long texts group no prefix
+    is_long: bool = True  # under LongRoPE, short and long texts share no prefix
     is_paused: bool = False  # it keeps its blocks, but computes nothing in this step
     draft: list[int] = field(default_factory=list)
     computed: int = 0

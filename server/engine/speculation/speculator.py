@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 
-from corelm.configs.engine import EngineConfig
+from corelm.configs.engine import BLOCK_SIZE, EngineConfig
 from corelm.configs.speculation import Speculation
 from corelm.model.layers import CausalLM
 from corelm.model.load.memory import NOTHING
@@ -95,4 +95,7 @@ class Speculator:
             self._costs_of(len(jobs)).record(seconds, self._drafting_seconds, lengths, tokens)
 
     def _limit(self, sequence: SequenceState) -> int:
-        return min(self.settings.num_speculative_tokens, sequence.draft_end - len(sequence.tokens))
+        """A draft may not pass the reply's limit, its blocks, or LongRoPE's short length."""
+        end = min(sequence.final_length - 1, len(sequence.blocks) * BLOCK_SIZE)
+        end = end if sequence.is_long else min(end, sequence.short_length)
+        return min(self.settings.num_speculative_tokens, end - len(sequence.tokens))

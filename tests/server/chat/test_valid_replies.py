@@ -12,7 +12,6 @@ import pytest
 
 from corelm.configs.errors import RequestError
 from corelm.configs.structured_outputs import StructuredOutputsParams
-from corelm.model.sampling.bitmask import is_set
 from corelm.server.chat.conversation import TurnRequest
 from corelm.server.chat.parsers.base import Thinking
 from corelm.server.chat.parsers.json_calls import HermesCalls
@@ -39,7 +38,8 @@ def walk(start, rng):
     """A text that the grammar lets end, or None."""
     matcher, said, wanted = start.deep_copy(), [], []
     while len(said) < 600:
-        allowed = np.flatnonzero(is_set(next_mask(matcher, VOCAB_SIZE), np.arange(VOCAB_SIZE)))
+        mask = next_mask(matcher, VOCAB_SIZE).view(np.uint8)
+        allowed = np.flatnonzero(np.unpackbits(mask, count=VOCAB_SIZE, bitorder="little"))
         wanted = wanted or encode(rng.choice(PHRASES))
         if (token := wanted.pop(0)) not in allowed:
             token, wanted = int(rng.choice(allowed)), []
