@@ -66,10 +66,6 @@ class _TorchWatcher(TorchDispatchMode):
     """Tells the tape of any torch op other than an allocation, a view or one of our kernels."""
 
     @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # compiled layers stay compiled, and what they leave to torch is still seen
-
-    @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping Dynamo would import it, which takes seconds
 
