@@ -42,7 +42,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self.service = service
-        self._drain = Drain(service)
+        self._drain: Drain | None = None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.service.queue_limits.closed_because and sig == signal.SIGINT:
@@ -55,6 +55,7 @@ class Server(uvicorn.Server):
             queue_limits.closed_because = ENGINE_FAILED
         if not queue_limits.closed_because:
             return await super().on_tick(counter)
+        self._drain = self._drain or Drain(self.service)
         return self._drain.is_over() or self.should_exit
 
 
