@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.checkpoints import random_tokens
+from corelm.configs.errors import StartError
+from tests.checkpoints import eager, random_tokens
 from tests.servers import threaded_server, user
 
 GREEDY = {"prompt": [5, 6, 7], "temperature": 0, "max_tokens": 8, "return_token_ids": True}
@@ -119,3 +120,8 @@ def test_the_habits_of_other_servers(client, requests):
     refusal = client.refusal("/v1/completions", prompt="a", json_schema={"type": "null"})
     assert "structured_outputs" in refusal["message"]
     assert "ends in /v1" in client.refusal("/api/chat", 404)["message"]
+
+
+def test_a_bad_default_is_blamed_on_its_flag(tiny):
+    with pytest.raises(StartError, match=r"^--override-generation-config: .*top_p"):
+        eager(tiny, override_generation_config={"top_p": 7})
