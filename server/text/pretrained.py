@@ -52,8 +52,10 @@ def load_pretrained(folder: Path) -> Any:
     options = {"config": _class_config(folder), "trust_remote_code": False}
     pretrained: Any = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True, **options)
     backend = pretrained.backend_tokenizer
-    is_patched = getattr(backend, "fix_mistral_regex", False)
-    if is_patched and not isinstance(backend.decoder, decoders.ByteLevel):  # another vocabulary
+    # transformers goes by the model's type, but the split suits only Mistral's Tekken vocabulary.
+    has_marks = backend.token_to_id("[INST]") is not None
+    is_tekken = has_marks and isinstance(backend.decoder, decoders.ByteLevel)
+    if getattr(backend, "fix_mistral_regex", False) and not is_tekken:
         pretrained = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=False, **options)
     # transformers 4 saved the template of a model with several parts only for its processor.
     if not pretrained.chat_template and (path := folder / "chat_template.json").exists():

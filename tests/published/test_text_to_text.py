@@ -1,15 +1,19 @@
 """Each family against transformers, from messages to ids and from ids to the reply."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 from corelm.server.cli.check_text import SAMPLES
+from corelm.server.text.tokenizer import Tokenizer
 from tests.checkpoints import edit_json, passes_check
-from tests.published.layouts import LAYOUTS, write_published
+from tests.published.layouts import LAYOUTS, write_published, write_text_files
+from tests.published.vocabularies import mistral_large
 from tests.scripts import scripted
 from tests.servers import threaded_server, user
 
@@ -124,3 +128,10 @@ def test_corelm_check_names_the_stage_that_differs(
     assert not passes_check(tmp_path, "--dtype", "float32")
     report = capsys.readouterr().out
     assert f"The stage that differs: {stage}." in report and report.count("WRONG") == 1
+
+
+def test_mistrals_split_is_kept_from_another_vocabulary(tmp_path):
+    other = replace(LAYOUTS["llama3"], config=LAYOUTS["mistral"].config, vocabulary=mistral_large)
+    write_text_files(tmp_path, other)
+    expected = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer(tmp_path).encode(SAMPLES[0]) == expected.encode(SAMPLES[0]).ids
