@@ -22,7 +22,7 @@ from corelm.ops.formats.kv_int8 import Int8KVCache
 from corelm.ops.formats.plain import PlainWeight
 from corelm.ops.formats.rounding import LEAST_SIZE, balance, output_sizes
 from corelm.ops.formats.scanned_head import round_head
-from corelm.ops.formats.weight import Weight
+from corelm.ops.formats.weight import SLICE, Weight
 from corelm.ops.gates import RMSNormGated, SigmoidAndMul
 from corelm.ops.layer import Layer
 from corelm.ops.linear import FusedLinear, Linear
@@ -107,9 +107,10 @@ class SizeEstimator:
     def _linear(self, op: Linear, sizes: Tensor) -> Tensor:
         self.input_sizes[op] = sizes
         joins_stream = op.outputs == self.hidden_size and not isinstance(op, FusedLinear)
-        if joins_stream or not isinstance(op.weight, PlainWeight):
+        if joins_stream:
             return torch.ones(op.outputs)
-        powers = output_sizes(op.weight.tensor, sizes).square()
+        slices = torch.arange(op.outputs).split(max(1, SLICE // op.inputs))
+        powers = torch.cat([output_sizes(op.weight.rows(ids), sizes) for ids in slices]).square()
         return (powers + op.bias.square() if len(op.bias) else powers).sqrt()
 
     def _attention(self, op: PagedAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
