@@ -4,6 +4,9 @@ for, and laid out for its kernel.
 It works a layer or an expert at a time, so that no more than one is ever held unconverted.
 """
 
+from collections.abc import Hashable, Iterator
+from itertools import chain
+
 import torch
 from tqdm import tqdm
 
@@ -11,7 +14,7 @@ from corelm.model.layers import CausalLM
 from corelm.model.load.memory import allocate_cache
 from corelm.model.load.plan import ModelPlan
 from corelm.model.load.quantizing import Quantizer
-from corelm.model.sources.base import Matrix
+from corelm.model.sources.base import Matrix, expert_shapes
 from corelm.ops.experts import Experts
 from corelm.ops.formats.weight import Weight
 from corelm.ops.layer import KVSpec, Layer
@@ -30,15 +33,24 @@ def load_model(plan: ModelPlan, model: CausalLM | None = None) -> CausalLM:
 
 
 def load_sample(plan: ModelPlan, vocab_size: int) -> CausalLM:
-    """For checks: one layer of each structure, and the start of the vocabulary."""
+    """For checks: a layer of each structure, any layer that is the first to give an op another
+    format, and the start of the vocabulary."""
     model, loader = plan.declare(), Loader(plan)
-    model.layers = model.distinct_layers(
-        lambda part: tuple(map(plan.source.format_of, plan.shapes_of(part)))
-    )
+    firsts = {kind: layer for layer in model.layers[::-1] for kind in _formats(plan, layer)}
+    wanted = {*model.distinct_layers(), *firsts.values()}
+    model.layers = [layer for layer in model.layers if layer in wanted]
     loader.load_outer_layers(model, vocab_size)
     for layer in model.layers:
         loader.load_decoder_layer(layer)
     return model
+
+
+def _formats(plan: ModelPlan, layer: Layer) -> Iterator[tuple[type, Hashable]]:
+    for op in layer.walk():
+        names = [*plan.shapes_of(op)]
+        if isinstance(op, Experts):
+            names = [*chain(*expert_shapes(plan.prefix + op.path, 0, op.width, op.hidden_size))]
+        yield from ((type(op), plan.source.format_of(name)) for name in names)
 
 
 class Loader:
