@@ -1,5 +1,6 @@
 """Where a model comes from: a class for each kind of files. To add one, add its row."""
 
+from pathlib import Path
 from pkgutil import resolve_name
 
 from corelm.configs.engine import EngineConfig
@@ -18,3 +19,9 @@ def find_source(settings: EngineConfig, remember: Remember = compute_now) -> Sou
     files = ModelFiles(settings.model, settings.revision, settings.download_dir, remember)
     kinds: list[type[Source]] = [resolve_name(f"{__name__}.{name}") for name in SOURCES]
     return next(kind for kind in kinds if kind.claims(files))(files)
+
+
+def tokenizer_folder(source: Source, settings: EngineConfig) -> Path:
+    if settings.tokenizer in (None, settings.model):
+        return source.folder
+    return ModelFiles(str(settings.tokenizer), None, settings.download_dir).download()

@@ -106,6 +106,11 @@ class ModelFiles:
         return self.path
 
 
+def small_files(folder: Path) -> list[Path]:
+    """All that it holds of a model but the weights."""
+    return sorted(path for name in SMALL_FILES + VOCABULARY_FILES for path in folder.glob(name))
+
+
 def _list_readable(folder: Path, wanted: Sequence[str]) -> list[Path]:
     """Refuses a wanted file that we may not read, which some of its readers would call missing."""
     try:

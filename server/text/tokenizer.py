@@ -16,7 +16,8 @@ from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
 from corelm.model.load.plan import ModelPlan
 from corelm.model.prepared.cache import NO_CACHE, PreparedCache
-from corelm.model.sources.files import ModelFiles, file_stamps
+from corelm.model.sources import tokenizer_folder
+from corelm.model.sources.files import file_stamps
 from corelm.server.text.tokenizer_spec import TokenizerSpec
 
 # All that transformers may read to make a tokenizer.
@@ -33,7 +34,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, prepared: PreparedCache = NO_CACHE) -> None:
         """`folder` may be a GGUF file."""
-        stamps = file_stamps(tokenizer_files(folder))
+        stamps = file_stamps(_files(folder))
         spec = prepared.remember("tokenizer", lambda *_: _read_spec(folder), stamps)
         self.backend = tokenizers.Tokenizer.from_str(spec.backend)
         self.backend.encode_special_tokens = spec.splits_special_tokens
@@ -85,15 +86,12 @@ class Tokenizer:
         return {token_id: token.content for token_id, token in added.items() if token.special}
 
 
-def tokenizer_files(folder: Path) -> list[Path]:
+def _files(folder: Path) -> list[Path]:
     return [folder] if folder.is_file() else sorted(p for name in FILES for p in folder.glob(name))
 
 
 def load_tokenizer(plan: ModelPlan, settings: EngineConfig) -> Tokenizer:
-    folder = plan.source.folder
-    if settings.tokenizer not in (None, settings.model):
-        folder = ModelFiles(str(settings.tokenizer), None, settings.download_dir).download()
-    return Tokenizer(folder, plan.prepared)
+    return Tokenizer(tokenizer_folder(plan.source, settings), plan.prepared)
 
 
 def _read_spec(folder: Path) -> TokenizerSpec:
