@@ -104,7 +104,10 @@ def plan_model(
         raise StartError(
             f"this checkpoint is in {source.quantization} already: leave --quantization out"
         )
-    quantization = None if source.quantization else settings.quantization
+    is_stored = source.quantization or settings.quantization == source.kind
+    quantization = None if is_stored else settings.quantization
+    if quantization and quantization not in QUANTIZATIONS:
+        raise StartError(f"this checkpoint is not in {quantization}: leave --quantization out")
     bits = QUANTIZATIONS[quantization].bits if quantization else source.bits
     rescoring = DRAFT_RESCORING if is_draft else FINE_RESCORING if (bits or 0) > 4 else Rescoring()
     ops = _op_config(settings, rescoring)

@@ -27,6 +27,7 @@ class Source:
 
     weight_files: ClassVar[list[str]]  # patterns, of what to download
     quantization = ""  # the name of the format, if its weights are quantized already
+    kind = ""  # what --quantization may call it even if they are not
     bits: int | None = None  # for each of those weights
     suits_transformers = False  # whether `corelm check` can have it load the folder by itself
     pooling = ""  # for embeddings, if the source itself says how

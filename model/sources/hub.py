@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
@@ -23,8 +24,8 @@ def list_files(model: str, revision: str | None, cache_dir: str | None) -> list[
         return list_repo_files(model, revision=revision)
     except Exception as error:
         with suppress(OSError, ValueError):
-            options = {"revision": revision, "cache_dir": cache_dir, "allow_patterns": []}
-            folder = Path(snapshot_download(model, local_files_only=True, **options))
+            cached = partial(snapshot_download, local_files_only=True, allow_patterns=[])
+            folder = Path(cached(model, revision=revision, cache_dir=cache_dir))
             return [str(path.relative_to(folder)) for path in folder.rglob("*")]
         raise StartError(explain_download_error(error, model, revision, "files")) from error
 

@@ -48,6 +48,11 @@ def main(argv: Sequence[str]) -> None:
             "\nThis model is sensitive to bfloat16: in it, transformers has a KL of "
             f"{diagnosis.bfloat16_divergence:.2g} too. --dtype float32 is more exact."
         )
+    if plan.source.folder.is_file():
+        print(
+            "\ntransformers was given the config and the vocabulary as we read them from the file, "
+            "so a mistake in the file itself does not show here."
+        )
     if plan.source.quantization:
         print("\ntransformers was given the rounded weights, so this KL leaves their rounding out.")
     elif settings.quantization or settings.kv_cache_dtype == "int8":

@@ -15,6 +15,7 @@ from corelm.model.sources.files import read_json
 from corelm.server.chat.conversation import Conversation
 from corelm.server.chat.template import ChatTemplate
 from corelm.server.text.detokenizer import Detokenizer
+from corelm.server.text.pretrained import load_pretrained
 from corelm.server.text.tokenizer import TOKEN_BREAK
 
 SAMPLES = (
@@ -36,7 +37,11 @@ class TextCheck:
     def __init__(self, template: ChatTemplate, folder: Path, own_template: str | None) -> None:
         """`folder` is the tokenizer's, and `own_template` that of --chat-template."""
         self._template, self._ours = template, template.tokenizer
-        self._theirs: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self._theirs: Any
+        if folder.is_file():  # transformers renders and decodes, with the vocabulary as we read it
+            self._theirs = load_pretrained(folder)
+        else:
+            self._theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if getattr(self._ours.backend, "fix_mistral_regex", False):  # as its warning advises
             self._theirs = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True)
         if not self._theirs.chat_template and (path := folder / "chat_template.json").exists():
@@ -71,13 +76,13 @@ class TextCheck:
             yield from _difference("the text of a reply", reply, expected)
 
     def stop_tokens(self, ours: frozenset[int], model_folder: Path) -> Iterator[str]:
-        if (model_folder / "generation_config.json").exists():
-            generation = GenerationConfig.from_pretrained(model_folder)
+        if model_folder.is_file():
+            theirs = self._theirs.eos_token_id
+        elif (model_folder / "generation_config.json").exists():
+            theirs = GenerationConfig.from_pretrained(model_folder).eos_token_id
         else:
-            generation = GenerationConfig.from_model_config(
-                AutoConfig.from_pretrained(model_folder)
-            )
-        theirs = generation.eos_token_id
+            config = AutoConfig.from_pretrained(model_folder)
+            theirs = GenerationConfig.from_model_config(config).eos_token_id
         for token_id in theirs if isinstance(theirs, list) else [theirs]:
             if token_id is not None and token_id not in ours:
                 yield f"transformers stops at token {token_id}, and we do not"

@@ -36,6 +36,7 @@ def main(argv: Sequence[str]) -> None:
     from corelm.model.quantize.writer import new_checkpoint
     from corelm.ops.runtime.memory import release_freed_memory
     from corelm.server.engine import calibration_text
+    from corelm.server.text.pretrained import load_pretrained
     from corelm.server.text.tokenizer import load_tokenizer
 
     logging.getLogger("corelm").setLevel(logging.WARNING)  # the rest is about serving
@@ -57,7 +58,9 @@ def main(argv: Sequence[str]) -> None:
             flags.save_text.write_text("\n".join(map(tokenizer.decode, calibration)), "utf-8")
         bits = QUANTIZATIONS[flags.quantization].bits
         divergence = quantize_checkpoint(plan, bits, calibration, held_out, writer)
-        writer.finish(plan.source.folder, bits)
+        if tokenizer.folder.is_file():  # it has no files of its own to copy
+            load_pretrained(tokenizer.folder).save_pretrained(writer.folder)
+        writer.finish(plan.source, bits)
     print(f"Wrote {folder}: {writer.total_bytes / MIB:.1f} MiB of weights in {flags.quantization}.")
     print(
         f"Mean KL from the unquantized model: {divergence:.3g}, "

@@ -24,8 +24,9 @@ NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_to
 # By the name of the pre-tokenizer. These split as GPT-2 does, the latter after parting digits.
 AS_GPT2, BY_DIGITS = {"gpt-2", "phi-2"}, {"smollm", "refact", "starcoder"}
 COMPOSING = {"qwen2", "qwen35", "deepseek-r1-qwen"}  # they normalize to NFC
-# These take a word that is a token whole, and start with BOS unless the file says otherwise.
-AS_LLAMA3 = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral"}
+# These start a text with BOS, unless the file says otherwise.
+WITH_BOS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral"}
+WHOLE_WORDS = WITH_BOS | {"smaug-bpe"}  # a word that is a token needs no merges
 SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 ADDED = (*SPECIAL, TokenType.USER_DEFINED)
 
@@ -45,7 +46,7 @@ def load_gguf_tokenizer(path: Path) -> Any:
     ids = {name: own.get(f"{key}_token_id", -1) for name, key in NAMED.items()}
     named = {name: backend.id_to_token(index) for name, index in ids.items() if index >= 0}
     named = {name: token for name, token in named.items() if token is not None}
-    starts = own["model"] == "llama" or own.get("pre") in AS_LLAMA3
+    starts = own["model"] == "llama" or own.get("pre") in WITH_BOS
     first = ["bos_token"] if own.get("add_bos_token", starts) else []
     last = ["eos_token"] if own.get("add_eos_token") else []
     ends = [{"id": name, "ids": [ids[name]], "tokens": [named[name]]} for name in first + last]
@@ -63,8 +64,8 @@ def _byte_level(path: Path, own: Metadata) -> Tokenizer:
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
     elif name not in AS_GPT2 | BY_DIGITS:
         raise _not_implemented(path, f"the pre-tokenizer {name!r}")
-    merges = [tuple(merge.split(" ")) for merge in own["merges"]]
-    backend = Tokenizer(BPE(_vocabulary(own), merges, ignore_merges=name in AS_LLAMA3))
+    merges = [tuple(merge.split(" ")) for merge in own.get("merges", ())]
+    backend = Tokenizer(BPE(_vocabulary(own), merges, ignore_merges=name in WHOLE_WORDS))
     if name in COMPOSING:
         backend.normalizer = normalizers.NFC()
     adds_space = own.get("add_space_prefix", False)
@@ -89,11 +90,13 @@ def _sentencepiece(own: Metadata, architecture: str) -> Tokenizer:
     backend.decoder = decoders.Sequence(
         [*steps, decoders.Strip(" ", 1, 0)] if adds_space else steps
     )
-    if adds_space and not is_phi:
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first", split=False)
-    else:  # Phi-3 adds a space after each special token too
-        prepend = [normalizers.Prepend(SPACE)] if adds_space else []
-        backend.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", SPACE)])
+    # Phi-3 adds the space after each special token too.
+    prepend = [normalizers.Prepend(SPACE)] if adds_space and is_phi else []
+    backend.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", SPACE)])
+    if adds_space and not is_phi:  # one step would add none to a text that starts with a space
+        first = pre_tokenizers.Metaspace(" ", "first", split=False)
+        respell = pre_tokenizers.Metaspace(SPACE, "never", split=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([first, respell])
     _add_tokens(backend, own, strips=is_phi)
     return backend
 

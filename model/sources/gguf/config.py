@@ -57,6 +57,7 @@ def describe(path: Path, header: Header) -> Description:
     config |= {ours: file.number(theirs) for ours, theirs in architecture.keys.items()}
     config |= architecture.derive(file, config) if architecture.derive else {}
     file.refuse_unread()
+    _require_possible(file, config)
     tensors = Layout(architecture, config).locate(header.tensors, file.count("block_count"))
     return Description(config, POOLINGS[PoolingType(pooling)], tensors)
 
@@ -84,9 +85,7 @@ def _common_keys(file: Settings) -> Config:
     has_last = f"blk.{layers - 1}.attn_norm.weight" in file.tensors
     if not has_last or file.count("block_count") > len(file.tensors):
         raise file.invalid("block_count")
-    sizes = {size for stored in file.tensors.values() for size in stored.shape}
-    if hidden not in sizes or heads * head_size > max(sizes):
-        raise damaged(file.path, "the sizes in its header are not those of its tensors")
+    _require_possible(file, {"hidden_size": hidden, "head_dim": heads * head_size})
     file.get("vocab_size")  # the table may have been cut since
     config = {
         "vocab_size": table.shape[0],
@@ -108,6 +107,14 @@ def _common_keys(file: Settings) -> Config:
         if any(re.fullmatch(rf"blk\.\d+\.{pattern}\.bias", name) for name in file.tensors):
             config[key] = True
     return config
+
+
+def _require_possible(file: Settings, config: Config) -> None:
+    """The plan counts memory by these, before any tensor's shape is compared."""
+    most = max(size for stored in file.tensors.values() for size in stored.shape)
+    for key, value in config.items():
+        if key.endswith(("_size", "_dim", "_heads", "_experts")) and value > most:
+            raise damaged(file.path, f"it claims a {key} beyond the sizes of its tensors")
 
 
 def _rope(file: Settings, head_size: int) -> Config:

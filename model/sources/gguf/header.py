@@ -31,8 +31,12 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
 
     @property
+    def kind(self) -> GGMLQuantizationType:
+        return GGMLQuantizationType[self.type]
+
+    @property
     def nbytes(self) -> int:
-        weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.type]]
+        weights, size = GGML_QUANT_SIZES[self.kind]
         return math.prod(self.shape) // weights * size
 
     def part(self, first: int, count: int) -> "Stored":
@@ -133,4 +137,5 @@ def _decode(path: Path, top: mmap.mmap, whole: Container[str]) -> tuple[Metadata
             raise damaged(path, f"it has the key {key[:64]!r}")
         [kind] = struct.unpack_from("<I", top, at)
         metadata[key], at = reader._read_value(top, at + 4, kind, key in whole)
-    return metadata, *reader._read_tensor_table(top, tensor_count, at)
+    entries, end = reader._read_tensor_table(top, tensor_count, at)
+    return metadata, entries, end

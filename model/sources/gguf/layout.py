@@ -33,7 +33,7 @@ class Layout:
             if layer is None and stem in OUTER_NAMES:
                 found[OUTER_NAMES[stem] + suffix] = stored
             elif layer is not None and int(layer) < self.config["num_hidden_layers"]:
-                for own, part in self._in_layer(name, stem, suffix, stored):
+                for own, part in self._in_layer(int(layer), name, stem, suffix, stored):
                     found[f"model.layers.{layer}.{own}"] = part
             elif not name.startswith(skipped):
                 raise _unknown(name, stored)
@@ -71,11 +71,13 @@ class Layout:
         return torch.cat([order[:-values], tiled.transpose(0, 1).flatten()])
 
     def _in_layer(
-        self, name: str, stem: str, suffix: str, stored: Stored
+        self, layer: int, name: str, stem: str, suffix: str, stored: Stored
     ) -> Iterator[tuple[str, Stored]]:
+        # In a hybrid, attn_qkv is a recurrent layer's own matrix, but joins three in the others.
+        attends = self.values and self.config["layer_types"][layer] != "linear_attention"
         if suffix and stem + suffix in self.names:
             yield self.names[stem + suffix], stored
-        elif stem in self.names:
+        elif stem in self.names and not (attends and stem == "attn_qkv"):
             yield self.names[stem] + suffix, stored
         elif (experts := EXPERTS.fullmatch(stem)) and suffix == ".weight":
             yield from self._experts(name, experts[1].split("_"), stored)

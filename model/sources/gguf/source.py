@@ -26,7 +26,6 @@ from corelm.ops.formats.blocks import (
     IN_ORDER,
     Blocks,
     BlockWeight,
-    Type,
     round_to_bytes,
 )
 from corelm.ops.formats.plain import PlainWeight
@@ -34,8 +33,12 @@ from corelm.ops.formats.weight import slices
 
 logger = logging.getLogger(__name__)
 
+PADDING_BYTES = 9 << 10  # that the kernels' layout adds to a tensor, on average
+
 
 class GGUFSource(Source):
+    kind = "gguf"
+
     def __init__(self, files: ModelFiles) -> None:
         """The config is in the file, so this downloads it."""
         self.files, self._parts = files, find_parts(files)
@@ -44,10 +47,10 @@ class GGUFSource(Source):
         self._metadata = header.metadata
         self.config, self.pooling, self._tensors = describe(self.folder, header)
         self._layout = Layout(ARCHITECTURES[self._metadata["general.architecture"]], self.config)
-        kinds = {stored.type: stored.path for stored in self._tensors.values()}
+        kinds = {stored.type: stored for stored in self._tensors.values()}
         for kind in sorted(kinds.keys() - FLOATS):
-            _require_decoder(kinds[kind], kind)
-            self.quantization = "gguf"
+            _require_decoder(kinds[kind])
+            self.quantization = self.kind
 
     @staticmethod
     def claims(files: ModelFiles) -> bool:
@@ -62,7 +65,7 @@ class GGUFSource(Source):
         self._unread = set(self.types)
         added: Counter[str] = Counter()
         for stored in self._tensors.values():
-            if stored.type not in FLOATS and Type[stored.type] not in GGUF_TYPES:
+            if stored.type not in FLOATS and stored.kind not in GGUF_TYPES:
                 added[stored.type] += _bytes_in_q8(stored) - stored.nbytes
         if added:
             logger.warning(
@@ -82,7 +85,8 @@ class GGUFSource(Source):
         def held(stored: Stored) -> int:
             if stored.type in FLOATS:
                 return math.prod(stored.shape) * (dtype.itemsize if stored.type == "BF16" else 4)
-            return stored.nbytes if Type[stored.type] in GGUF_TYPES else _bytes_in_q8(stored)
+            is_kept = stored.kind in GGUF_TYPES
+            return PADDING_BYTES + (stored.nbytes if is_kept else _bytes_in_q8(stored))
 
         return sum(map(held, self._tensors.values())) if self.quantization else None
 
@@ -149,12 +153,12 @@ class GGUFSource(Source):
 
     def _floats(self, name: str, stored: Stored, rows: Tensor) -> Tensor:
         if stored.type not in FLOATS:
-            rows = torch.from_numpy(gguf.dequantize(rows.numpy(), Type[stored.type]))
+            rows = torch.from_numpy(gguf.dequantize(rows.numpy(), stored.kind))
         return rows if (order := self._layout.column_order(name)) is None else rows[:, order]
 
     def _blocks(self, name: str, stored: Stored) -> Blocks:
         """Its columns stay in the file's order."""
-        rows, kind = self._rows(name, stored), Type[stored.type]
+        rows, kind = self._rows(name, stored), stored.kind
         if stored.type in FLOATS:
             return round_to_bytes(rows)
         if kind in GGUF_TYPES:
@@ -170,13 +174,13 @@ def _read(parts: list[Path], stamps: Any) -> tuple[Header, list[int]]:
     return Header(kept, tensors), end_token_ids(metadata)
 
 
-def _require_decoder(path: Path, kind: str) -> None:
-    block = torch.zeros(1, gguf.GGML_QUANT_SIZES[Type[kind]][1], dtype=torch.uint8)
+def _require_decoder(stored: Stored) -> None:
+    block = torch.zeros(1, gguf.GGML_QUANT_SIZES[stored.kind][1], dtype=torch.uint8)
     try:
-        Blocks(Type[kind], block).restore()
+        Blocks(stored.kind, block).restore()
     except NotImplementedError as error:
         raise StartError(
-            f"{path} has tensors in {kind}, which the gguf package cannot decode: "
+            f"{stored.path} has tensors in {stored.type}, which the gguf package cannot decode: "
             "use a file of a common type, such as Q4_K_M"
         ) from error
 

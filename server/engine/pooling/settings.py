@@ -53,15 +53,14 @@ def with_pooling_overrides(settings: EngineConfig) -> EngineConfig:
 
 def read_pooling(plan: ModelPlan, given: Mapping[str, Any] | None) -> Pooling | None:
     """None for a model that only generates."""
-    only_generates = given is None and plan.has_head
+    only_generates = given is None and plan.has_head and not plan.source.pooling
     has_files = (plan.source.folder / "modules.json").exists()
     if only_generates and not has_files:
         return None
     try:
         _refuse_own_attention(plan.config.source)
-        return _overruled(
-            _read_or_explain(plan.source.folder) if has_files else Pooling(), given or {}
-        )
+        own = Pooling(plan.source.pooling) if plan.source.pooling else Pooling()
+        return _overruled(_read_or_explain(plan.source.folder) if has_files else own, given or {})
     except StartError as error:
         if not only_generates:
             raise

@@ -38,17 +38,18 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(b"{}", REFUSALS[fault][0], {"X-Error-Code": REFUSALS[fault][1]})
         if isinstance(fault, int):
             return self.answer(b"", fault)
-        if path.endswith(f"/tree/{COMMIT}"):
+        if path.endswith((f"/tree/{COMMIT}", "/tree/main")):
             tree = [
-                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": COMMIT}
-                for file in folder.iterdir()
+                {"type": "file", "path": str(file.relative_to(folder)), "oid": COMMIT}
+                | {"size": file.stat().st_size}
+                for file in folder.rglob("*.*")
             ]
             return self.answer(json.dumps(tree).encode())
         if "/tree/" in path:
             return self.answer(b"", 404)
         if path.startswith("/api/"):  # as a mirror whose index is ahead of its files
             return self.answer(json.dumps({"id": "some/model", "sha": "b" * 40}).encode())
-        content = (folder / path.split("/")[-1]).read_bytes()
+        content = (folder / path.split("/", 5)[-1]).read_bytes()
         headers = {"ETag": hashlib.sha1(content).hexdigest(), "X-Repo-Commit": COMMIT}
         is_cut = fault == "cut" and self.command == "GET" and path.endswith("safetensors")
         return self.answer(content[:999] if is_cut else content, 200, headers)

@@ -102,13 +102,6 @@ def test_nan_logits_are_an_error(tiny_copy, params):
         eager(tiny_copy).generate("Hi", params)
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "m-Q4_0.gguf").touch()
-    for model in (tmp_path, tmp_path / "m-Q4_0.gguf", "some/Model-GGUF", "some/Model-GGUF:Q4_0"):
-        with pytest.raises(StartError, match=r"is GGUF.*--quantization"):
-            eager(model)
-
-
 def test_no_pickle_is_read(tiny_copy):
     (tiny_copy / "model.safetensors").rename(tiny_copy / "pytorch_model.bin")
     assert "only safetensors are read" in refusal(tiny_copy)
