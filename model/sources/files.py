@@ -97,7 +97,10 @@ class ModelFiles:
     def _folder_with(self, file: str) -> Path:
         """The hub is asked once, so that all files are of one commit."""
         if self.is_local and not self.path.is_dir():
-            raise StartError(f"{self.name} is not a folder: give the folder that holds config.json")
+            raise StartError(
+                f"{self.name} is not a folder: give the folder that holds config.json, "
+                "or a GGUF file"
+            )
         if not self.is_local and not self._has_commit:
             from corelm.model.sources.hub import download_one  # slow to import
 

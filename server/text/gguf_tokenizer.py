@@ -20,6 +20,7 @@ from corelm.model.sources.gguf.header import Metadata, read_header
 from corelm.model.sources.gguf.vocabulary import TOKENS
 
 PREFIX, TEMPLATE, SPACE = "tokenizer.ggml.", "tokenizer.chat_template", "\u2581"
+SCHEME = "metaspace.prepend_scheme"  # where a space is added: first, always or never
 NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # By the name of the pre-tokenizer. These split as GPT-2 does, the latter after parting digits.
 AS_GPT2, BY_DIGITS = {"gpt-2", "phi-2"}, {"smollm", "refact", "starcoder"}
@@ -27,6 +28,10 @@ COMPOSING = {"qwen2", "qwen35", "deepseek-r1-qwen"}  # they normalize to NFC
 # These start a text with BOS, unless the file says otherwise.
 WITH_BOS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral"}
 WHOLE_WORDS = WITH_BOS | {"smaug-bpe"}  # a word that is a token needs no merges
+NOT_IMPLEMENTED = (
+    *("remove_extra_whitespaces", "precompiled_charsmap", "suppress_tokens", "dna_auto_tags"),
+    *("normalizer.lowercase", "normalizer.strip_accents"),
+)
 SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 ADDED = (*SPECIAL, TokenType.USER_DEFINED)
 
@@ -34,12 +39,12 @@ ADDED = (*SPECIAL, TokenType.USER_DEFINED)
 def load_gguf_tokenizer(path: Path) -> Any:
     metadata = read_header(path, whole={TOKENS, f"{PREFIX}merges"}).metadata
     own = {key.removeprefix(PREFIX): v for key, v in metadata.items() if key.startswith(PREFIX)}
-    for key in ("remove_extra_whitespaces", "precompiled_charsmap", "suppress_tokens"):
+    for key in NOT_IMPLEMENTED:
         if own.get(key):
             raise _not_implemented(path, PREFIX + key)
-    if own.get("model") == "gpt2":
+    if own.get("model") == "gpt2" and SCHEME not in own:
         backend = _byte_level(path, own)
-    elif own.get("model") == "llama":
+    elif own.get("model") == "llama" and not own.get("normalizer.nfc"):
         backend = _sentencepiece(own, metadata["general.architecture"])
     else:
         raise _not_implemented(path, f"the tokenizer {own.get('model')!r}")
@@ -66,7 +71,7 @@ def _byte_level(path: Path, own: Metadata) -> Tokenizer:
         raise _not_implemented(path, f"the pre-tokenizer {name!r}")
     merges = [tuple(merge.split(" ")) for merge in own.get("merges", ())]
     backend = Tokenizer(BPE(_vocabulary(own), merges, ignore_merges=name in WHOLE_WORDS))
-    if name in COMPOSING:
+    if own.get("normalizer.nfc", name in COMPOSING):
         backend.normalizer = normalizers.NFC()
     adds_space = own.get("add_space_prefix", False)
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=adds_space, use_regex=not pattern)
@@ -85,15 +90,16 @@ def _sentencepiece(own: Metadata, architecture: str) -> Tokenizer:
     merges = generate_merges(vocabulary, scores)
     unknown = own["tokens"][own.get("unknown_token_id", 0)]
     model = BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    backend, adds_space = Tokenizer(model), own.get("add_space_prefix", True)
+    scheme = own.get(SCHEME, "always" if is_phi else "first")  # always: after special tokens too
+    backend, adds_space = Tokenizer(model), own.get("add_space_prefix", True) and scheme != "never"
     steps: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(
         [*steps, decoders.Strip(" ", 1, 0)] if adds_space else steps
     )
-    # Phi-3 adds the space after each special token too.
-    prepend = [normalizers.Prepend(SPACE)] if adds_space and is_phi else []
+    prepend = [normalizers.Prepend(SPACE)] if adds_space and scheme == "always" else []
     backend.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", SPACE)])
-    if adds_space and not is_phi:  # one step would add none to a text that starts with a space
+    if adds_space and scheme != "always":
+        # One step would add no space to a text that starts with one.
         first = pre_tokenizers.Metaspace(" ", "first", split=False)
         respell = pre_tokenizers.Metaspace(SPACE, "never", split=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([first, respell])

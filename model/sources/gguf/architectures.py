@@ -93,6 +93,7 @@ def _gemma3(file: Settings, config: Config) -> Config:
     window, key = file.count("attention.sliding_window", 0), "attention.sliding_window_pattern"
     period = 6 if isinstance(file.get(key), list) else file.count(key, 6)
     slides = file.flags(key, [not is_full for is_full in _every(period, config)])
+    file.number("rope.freq_base")  # the usual default would be wrong
     local = {"rope_type": "default", "rope_theta": file.number("rope.freq_base_swa", 10000.0)}
     # No key holds the scale of the scores. llama.cpp knows the 27B's by its depth.
     is_27b, heads = config["num_hidden_layers"] == 62, config["num_attention_heads"]

@@ -16,6 +16,7 @@ from corelm.model.sources.gguf.settings import Config, Settings
 
 logger = logging.getLogger(__name__)
 
+MOST_POSITIONS = 1 << 24  # more than any model has; RoPE takes memory for each
 POOLINGS = {PoolingType.NONE: "", PoolingType.MEAN: "mean", PoolingType.LAST: "last"}
 YARN_KEYS = {
     "beta_fast": "yarn_beta_fast",
@@ -86,6 +87,8 @@ def _common_keys(file: Settings) -> Config:
     if not has_last or file.count("block_count") > len(file.tensors):
         raise file.invalid("block_count")
     _require_possible(file, {"hidden_size": hidden, "head_dim": heads * head_size})
+    if file.count("context_length") > MOST_POSITIONS:
+        raise file.invalid("context_length")
     file.get("vocab_size")  # the table may have been cut since
     config = {
         "vocab_size": table.shape[0],

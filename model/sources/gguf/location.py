@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from corelm.configs.errors import StartError
 from corelm.model.sources.files import ModelFiles
+from corelm.model.sources.gguf.header import MAGIC
 
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 TAGGED = re.compile(r"(.*/[^/:]+):([\w./-]+)")
@@ -28,9 +29,10 @@ def is_gguf(files: ModelFiles) -> bool:
     if split_tag(files.name)[1] or files.name.lower().endswith(".gguf"):
         return True
     if files.is_local and os.path.isfile(files.path):  # noqa: PTH113  (it raises no error)
-        return files.path.suffix not in (".safetensors", ".json")
+        return _starts_as_gguf(files.path)
     names = files.names if files.is_local or "gguf" in files.name.lower() else []
-    return bool(_models(names)) and not any(name.endswith(".safetensors") for name in names)
+    has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
+    return bool(_models(names)) and not has_safetensors
 
 
 def find_parts(files: ModelFiles) -> list[Path]:
@@ -38,10 +40,18 @@ def find_parts(files: ModelFiles) -> list[Path]:
     name, tag = split_tag(files.name)
     if tag:
         files = ModelFiles(name, files.revision, files.download_dir)
-    is_path = files.is_local or name.lower().endswith(".gguf")
+    is_path = files.is_local or (not tag and name.lower().endswith(".gguf"))
     if is_path and not files.path.is_dir():
         return [files.path.absolute().with_name(part) for part in _parts(files.path.name)]
     return [files.fetch(part) for part in _parts(_choose(name, _models(files.names), tag))]
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return True  # reading its header will say why
 
 
 def _parts(name: str) -> list[str]:

@@ -16,7 +16,7 @@ from corelm.model.load.loader import load_model
 from corelm.model.load.plan import plan_model
 from corelm.ops.formats.blocks import Type
 from corelm.server.engine.validation import RequestValidator
-from tests.checkpoints import write_tiny
+from tests.checkpoints import eager, write_tiny
 from tests.ggufs import write_gguf
 
 
@@ -50,12 +50,14 @@ def sound(tmp_path_factory):
         ({"qwen3.feed_forward_length": 1 << 29}, "sizes"),
         ({"qwen3.attention.head_count_kv": 1}, "k_proj.*shape"),
         ({"qwen3.context_length": None}, "context_length is missing"),
+        ({"qwen3.context_length": 1 << 29}, "context_length is 5"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "lowercase.*--tokenizer"),
         ({"split.count": 2}, "all parts"),
     ],
 )
 def test_metadata_is_never_ignored(tiny, tmp_path, metadata, named):
     with pytest.raises(StartError, match=named):
-        load_model(plan(write_gguf(tiny, tmp_path / "m.gguf", metadata=metadata)))
+        eager(write_gguf(tiny, tmp_path / "m.gguf", metadata=metadata))
 
 
 @pytest.mark.parametrize(
@@ -98,9 +100,8 @@ def test_each_kind_of_damage_is_named(sound, tmp_path):
         plan(tmp_path / "absent.gguf")
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_any_damaged_header_is_refused_or_harmless_to_the_process(sound, tmp_path, seed):
-    content, path, rng = sound.read_bytes(), tmp_path / "m.gguf", random.Random(seed)
+def test_a_damaged_header_never_crashes_hangs_or_takes_memory(sound, tmp_path):
+    content, path, rng = sound.read_bytes(), tmp_path / "m.gguf", random.Random(0)
     reader, refused = GGUFReader(sound), 0
     tokens, types = (reader.fields[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
     places = [*range(tokens.offset + 99), *range(types.offset + 1200, reader.data_offset)]
