@@ -64,7 +64,7 @@ class EngineConfig:
             raise StartError(
                 f"--dtype {self.dtype} is not implemented: use auto, bfloat16 or float32"
             )
-        if self.quantization not in (None, *QUANTIZATIONS):
+        if self.quantization not in (None, "gguf", *QUANTIZATIONS):
             raise StartError(
                 f"--quantization {self.quantization} is not implemented: use one of "
                 f"{', '.join(QUANTIZATIONS)} on the model's unquantized checkpoint"

@@ -39,7 +39,8 @@ def main(argv: Sequence[str]) -> None:
             if not (target.exists() and target.stat().st_size):
                 raise StartError(fault)
             logger.warning("%s.", fault)  # a run that has begun can always be finished
-        with open_results(target, model_fingerprint(settings), settings.model_names) as results:
+        fingerprint = model_fingerprint(settings, chat)
+        with open_results(target, fingerprint, settings.model_names) as results:
             total = sum(1 for _ in results.unanswered(read_lines(source)))
             lines, api = results.unanswered(read_lines(source)), ApiConfig(chat=chat)
             failed, first_error = (

@@ -59,7 +59,7 @@ IGNORED = {
 }
 # These would change results, so only the values listed are accepted.
 RESTRICTED = {
-    "--load-format": ["auto", "safetensors"],
+    "--load-format": ["auto", "safetensors", "gguf"],
     "--logprobs-mode": ["raw_logprobs"],
     "--tokenizer-mode": ["auto", "hf"],
     "--config-format": ["auto", "hf"],
