@@ -14,7 +14,8 @@ from torch import Tensor
 
 from corelm.configs.errors import StartError, first_line
 from corelm.configs.machine import MIB
-from corelm.model.sources.files import SMALL_FILES, VOCABULARY_FILES, read_json
+from corelm.model.sources.base import Source
+from corelm.model.sources.files import CONFIG_FILES, TOKENIZER_FILES, VOCABULARY_FILES
 from corelm.model.sources.stored import METHOD, VERSION, checksum, checksum_of_all, stem
 from corelm.ops.formats.codebook import Codes
 from corelm.ops.formats.integer import Bytes
@@ -53,7 +54,7 @@ class CheckpointWriter:
         self.add(f"{stem(name)}.fine", table.fine)
         self.add(f"{stem(name)}.centre", table.centre)
 
-    def finish(self, source: Path, bits: int) -> None:
+    def finish(self, source: Source, bits: int) -> None:
         """Adds the index, the source's tokenizer and template, and config.json."""
         if self._pending:
             self._write_shard()
@@ -62,13 +63,16 @@ class CheckpointWriter:
         else:
             index = {"metadata": {"total_size": self.total_bytes}, "weight_map": self._files}
             (self.folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        for path in (p for pattern in SMALL_FILES + VOCABULARY_FILES for p in source.glob(pattern)):
-            target = self.folder / path.relative_to(source)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target)
+        origins = dict.fromkeys(CONFIG_FILES, source.folder)
+        origins |= dict.fromkeys(TOKENIZER_FILES + VOCABULARY_FILES, source.tokenizer_folder)
+        for pattern, origin in origins.items():
+            for path in origin.glob(pattern):
+                target = self.folder / path.relative_to(origin)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
         stated = {"quant_method": METHOD, "version": VERSION, "bits": bits}
         stated["crc32"] = checksum_of_all(self._checksums)
-        config = read_json(source / "config.json") | {"quantization_config": stated}
+        config = source.config | {"quantization_config": stated}
         config["transformers_weights"] = NOT_FOR_TRANSFORMERS
         (self.folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 

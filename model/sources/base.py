@@ -55,7 +55,7 @@ class Source:
 
     def open(self, skipped: tuple[str, ...]) -> None:
         """Downloads the weights. Tensors whose names start with any of `skipped` are absent."""
-        self.folder = self.files.download(self.weight_files)
+        self.folder = self.tokenizer_folder = self.files.download(self.weight_files)
         self.stamps = file_stamps(paths := self.weight_paths())  # before any of them is read
         self.paths: dict[str, Path] = {}
         self.types: dict[str, str] = {}
@@ -75,6 +75,10 @@ class Source:
         """The smallest dtype that holds the model's matrices without rounding."""
         matrices = {kind for name, kind in self.types.items() if name.endswith("_proj.weight")}
         return torch.bfloat16 if matrices <= {"BF16"} else torch.float32
+
+    def weight_bytes(self, dtype: torch.dtype) -> int | None:
+        """What the loaded weights will take, if it knows better than `bits` can tell."""
+        return None
 
     def format_of(self, name: str) -> Hashable:
         """None if the matrix is absent. The check at start tries a layer of each format."""

@@ -3,26 +3,31 @@
 import json
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from corelm.configs.errors import StartError, first_line
 
-SMALL_FILES = [
+CONFIG_FILES = [
     "config.json",
     "generation_config.json",
+    *("modules.json", "[0-9]_*/config.json", "*sentence_*.json"),  # sentence-transformers'
+]
+TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
-    *("modules.json", "[0-9]_*/config.json", "*sentence_*.json"),  # sentence-transformers'
 ]
+SMALL_FILES = CONFIG_FILES + TOKENIZER_FILES
 # Needed only where there is no tokenizer.json, so a cache that lacks them is usable.
 VOCABULARY_FILES = ["vocab.json", "merges.txt", "tokenizer.model"]
+# What peft, AutoGPTQ and AutoAWQ may write beside config.json, or in its place.
+SIDE_CONFIGS = ["adapter_config.json", "quantize_config.json", "quant_config.json"]
 USE_UNQUANTIZED = (
     "use the model's unquantized safetensors checkpoint, and make it small with --quantization or "
     "`corelm quantize`"
@@ -30,7 +35,14 @@ USE_UNQUANTIZED = (
 
 
 class ModelFiles:
-    def __init__(self, name: str, revision: str | None = None, download_dir: str | None = None):
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ):
+        self.overrides = overrides or {}  # from --hf-overrides, which may name an adapter's base
         self.name, self.revision, self.download_dir = name, revision, download_dir
         self.path = Path(name).expanduser()
         self.is_local = name.startswith(("/", ".", "~")) or os.access(self.path, os.F_OK)
@@ -46,11 +58,26 @@ class ModelFiles:
         is_gguf = ".gguf" in suffixes or "gguf" in self.path.name.lower()
         if is_gguf and ".safetensors" not in suffixes:
             raise StartError(f"{self.name} is GGUF, which is not implemented: {USE_UNQUANTIZED}")
-        if self.path / "adapter_config.json" in found and self.path / "config.json" not in found:
-            raise StartError(
-                f"{self.name} is a LoRA adapter: merge it into its base model, and serve that"
-            )
         return read_json(self._folder_with("config.json") / "config.json")
+
+    def side_config(self, name: str) -> dict[str, Any] | None:
+        """One of SIDE_CONFIGS, if the model has it."""
+        return read_json(self.path / name) if name in self._side_configs else None
+
+    @cached_property
+    def _side_configs(self) -> set[str]:
+        if not self.is_local:
+            from corelm.model.sources.hub import download_all
+
+            try:
+                _ = self.config
+            except StartError as error:
+                try:
+                    self._folder_with("adapter_config.json")
+                except StartError:
+                    raise error from error.__cause__
+            download_all(self.name, self.path.name, self.download_dir, SIDE_CONFIGS)
+        return {path.name for path in _list_readable(self.path, SIDE_CONFIGS)}
 
     def download(self, weight_files: Sequence[str] = ()) -> Path:
         """The folder with the small files, and with those that match the patterns."""

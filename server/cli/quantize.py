@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
             flags.save_text.write_text("\n".join(map(tokenizer.decode, calibration)), "utf-8")
         bits = QUANTIZATIONS[flags.quantization].bits
         divergence = quantize_checkpoint(plan, bits, calibration, held_out, writer)
-        writer.finish(plan.source.folder, bits)
+        writer.finish(plan.source, bits)
     print(f"Wrote {folder}: {writer.total_bytes / MIB:.1f} MiB of weights in {flags.quantization}.")
     print(
         f"Mean KL from the unquantized model: {divergence:.3g}, "

@@ -85,7 +85,7 @@ class Tokenizer:
 
 
 def load_tokenizer(plan: ModelPlan, settings: EngineConfig) -> Tokenizer:
-    folder = plan.source.folder
+    folder = plan.source.tokenizer_folder
     if settings.tokenizer not in (None, settings.model):
         folder = ModelFiles(str(settings.tokenizer), None, settings.download_dir).download()
     return Tokenizer(folder, plan.prepared)

@@ -53,7 +53,7 @@ def added_memory(plan: ModelPlan, speculation: Speculation) -> Footprint:
 
 def check_tokenizer(name: str, plan: ModelPlan, served: Tokenizer) -> None:
     """One may have more tokens than the other, as Qwen3's has over Qwen2.5's."""
-    own = Tokenizer(plan.source.folder, plan.prepared)
+    own = Tokenizer(plan.source.tokenizer_folder, plan.prepared)
     fewer, more = sorted((each.backend.get_vocab() for each in (own, served)), key=len)
     if differing := [token for token, token_id in fewer.items() if more.get(token) != token_id]:
         raise StartError(

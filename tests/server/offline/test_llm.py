@@ -87,13 +87,6 @@ def test_a_forked_child_is_told_to_spawn(llm):
     assert process.exitcode == 0
 
 
-def test_a_lora_folder_is_named(tmp_path):
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
-        (tmp_path / name).touch()
-    with pytest.raises(StartError, match="LoRA adapter: merge"):
-        eager(tmp_path)
-
-
 def test_json_that_a_stop_cuts_short_is_not_finished(tiny):
     params = SamplingParams(structured_outputs={"json": {"const": [1, 2]}}, stop=",")
     [output] = eager(tiny).generate("a", params)[0].outputs
