@@ -9,12 +9,14 @@ from typing import Any
 from corelm.configs.errors import StartError
 from corelm.configs.flag import flag
 from corelm.configs.flag_values import length, name_or_none, size
-from corelm.configs.quantization import QUANTIZATIONS
+from corelm.configs.quantization import CHECKPOINT_METHODS, QUANTIZATIONS
 from corelm.configs.speculation import EXAMPLE, Speculation
 
 BLOCK_SIZE = 32  # tokens in a block of the KV cache; the attention kernel is built for it
 MOST_REPLAYED_TOKENS = 64  # in larger steps, Python's share is slight
 DTYPES = {"auto": "auto", "bfloat16": "bfloat16", "float32": "float32", "float": "float32"}
+HALF = ("half", "float16")  # we have no such kernels, and auto holds float16 weights exactly
+DTYPES |= dict.fromkeys(HALF, "auto")
 CACHE_DTYPES = ("auto", "bfloat16", "int8")
 
 
@@ -64,7 +66,7 @@ class EngineConfig:
             raise StartError(
                 f"--dtype {self.dtype} is not implemented: use auto, bfloat16 or float32"
             )
-        if self.quantization not in (None, *QUANTIZATIONS):
+        if self.quantization not in (None, *QUANTIZATIONS, *CHECKPOINT_METHODS):
             raise StartError(
                 f"--quantization {self.quantization} is not implemented: use one of "
                 f"{', '.join(QUANTIZATIONS)} on the model's unquantized checkpoint"

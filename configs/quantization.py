@@ -14,3 +14,12 @@ QUANTIZATIONS = {
     "int5": Quantization(5, 0.5, "codebook_rounding:round_to_nearest"),
     "int4": Quantization(4, 1.0, "integer:round_to_integers"),
 }
+
+# vLLM's names for others' formats, which only confirm what a checkpoint holds, and what each fits.
+CHECKPOINT_METHODS = {
+    **dict.fromkeys(("awq", "awq_marlin", "auto_awq", "cpu_awq"), ("awq",)),
+    **dict.fromkeys(("gptq", "gptq_marlin", "auto_gptq", "cpu_gptq"), ("gptq",)),
+    **dict.fromkeys(("moe_wna16", "ipex"), ("awq", "gptq")),
+    **dict.fromkeys(("compressed-tensors", "compressed_tensors"), ("compressed-tensors",)),
+    **dict.fromkeys(("fp8", "fbgemm_fp8"), ("fp8",)),
+}

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from corelm.configs.engine import BLOCK_SIZE, DTYPES, EngineConfig
+from corelm.configs.engine import BLOCK_SIZE, DTYPES, HALF, EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig, Rescoring
-from corelm.configs.quantization import QUANTIZATIONS
+from corelm.configs.quantization import CHECKPOINT_METHODS, QUANTIZATIONS
 from corelm.model.layers import CausalLM
 from corelm.model.load import memory, windows
 from corelm.model.prepared.cache import NO_CACHE, PreparedCache
@@ -100,10 +100,7 @@ def plan_model(
     family, config = prepared.remember("config", _read_config, source.config, settings.hf_overrides)
     for warning in config.warnings:
         logger.warning("%s", warning)
-    if source.quantization and settings.quantization not in (None, source.quantization):
-        raise StartError(
-            f"this checkpoint is in {source.quantization} already: leave --quantization out"
-        )
+    _require_agreement(settings.quantization, source.quantization)
     quantization = None if source.quantization else settings.quantization
     bits = QUANTIZATIONS[quantization].bits if quantization else source.bits
     rescoring = DRAFT_RESCORING if is_draft else FINE_RESCORING if (bits or 0) > 4 else Rescoring()
@@ -117,10 +114,13 @@ def plan_model(
     plan_memory(dtype)
 
     source.open(family.skipped_tensors)
-    dtype = source.exact_dtype() if is_auto else dtype
-    if is_auto and dtype == torch.float32 and not bits:
+    if is_auto:  # which may have to read weights
+        dtype = prepared.remember("dtype", lambda *_: source.exact_dtype(), source.stamps)
+    if settings.dtype in HALF:
+        logger.info("There are no float16 kernels, so --dtype %s works as auto.", settings.dtype)
+    if is_auto and dtype == torch.float32 and not quantization:
         logger.info("float32 keeps these weights exact. --dtype bfloat16 is faster and smaller.")
-    cache, sizes = plan_memory(dtype)
+    cache, sizes = plan_memory(dtype, source.weight_bytes(dtype))
     plan = ModelPlan(
         source=source,
         prepared=prepared,
@@ -144,6 +144,19 @@ def depth_scale(model: CausalLM, plan: ModelPlan) -> float:
     layers = sum(isinstance(s, KVSpec) and not (s.window and plan.cache.pages) for s in specs)
     used = memory.count_parameters(*model.layers) - sum(op.idle_weights for op in model.walk())
     return used / max(1, 2 * layers * config.num_heads * config.head_size)
+
+
+def _require_agreement(asked: str | None, held: str) -> None:
+    """Between --quantization and the format of the checkpoint."""
+    if not asked or held in CHECKPOINT_METHODS.get(asked, (asked,)):
+        return
+    if held:
+        raise StartError(f"this checkpoint is in {held} already: leave --quantization out")
+    if asked not in QUANTIZATIONS:
+        raise StartError(
+            f"--quantization {asked} is for checkpoints in that format, and this one is not "
+            f"quantized: leave it out, or use one of {', '.join(QUANTIZATIONS)}"
+        )
 
 
 def _read_config(*settings: Any) -> tuple[type[CausalLM], ModelConfig]:
@@ -174,11 +187,12 @@ def _plan_memory(
     prepared: PreparedCache,
     beside: memory.Footprint,
     dtype: torch.dtype,
+    weight_bytes: int | None = None,
 ) -> tuple[memory.CachePlan, memory.Footprint]:
     machine, kv_dtype = Machine(), _kv_dtype(settings, dtype)
     step_tokens = settings.step_tokens(settings.threads or machine.threads())
     sizes = memory.Footprint(
-        memory.weight_bytes(model, config.tied_head, dtype, bits),
+        weight_bytes or memory.weight_bytes(model, config.tied_head, dtype, bits),
         memory.scratch_bytes(model, step_tokens, dtype),
         *memory.cache_bytes(model, kv_dtype),
     ).plus(beside)
