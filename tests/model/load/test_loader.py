@@ -48,7 +48,7 @@ def test_a_bad_tensor_is_named(tiny_copy, change, named):
         ({"hidden_act": "gelu"}, "hidden_act gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type dynamic"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 0, "layer_types": None}, "num_hidden_layers"),
