@@ -16,7 +16,7 @@ def model_fingerprint(settings: EngineConfig) -> str:
     digest.update(
         json.dumps([settings.quantization, settings.hf_overrides], sort_keys=True).encode()
     )
-    for path in sorted(source.weight_paths()):
+    for path in source.weight_paths():
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:
             for sample in range(SAMPLES):
