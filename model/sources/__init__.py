@@ -8,12 +8,21 @@ from corelm.model.sources.files import ModelFiles
 
 # The first that claims a model reads it.
 SOURCES = (
+    "adapter:AdapterSource",
     "stored:StoredSource",
+    "awq:AWQSource",
+    "gptq:GPTQSource",
+    "compressed_tensors:CompressedTensorsSource",
+    "fp8:FP8Source",
     "safetensors:SafetensorsSource",
 )
 
 
 def find_source(settings: EngineConfig) -> Source:
-    files = ModelFiles(settings.model, settings.revision, settings.download_dir)
+    location = settings.model, settings.revision, settings.download_dir
+    return source_of(ModelFiles(*location, overrides=settings.hf_overrides))
+
+
+def source_of(files: ModelFiles, but: type[Source] | None = None) -> Source:
     kinds: list[type[Source]] = [resolve_name(f"{__name__}.{name}") for name in SOURCES]
-    return next(kind for kind in kinds if kind.claims(files))(files)
+    return next(kind for kind in kinds if kind is not but and kind.claims(files))(files)
