@@ -70,9 +70,13 @@ RESTRICTED = {
     "--chat-template-content-format": ["auto", "string"],
 }
 ASK_FOR_POOLING = ("pooling", "embed", "embedding", "score")  # of those values
-REFUSED = """--enable-lora --lora-modules --trust-request-chat-template
+LORA_FLAGS = """--enable-lora --lora-modules --max-loras --max-lora-rank --max-cpu-loras
+    --lora-dtype --lora-extra-vocab-size --fully-sharded-loras""".split()  # noqa: SIM905
+REFUSED = """--trust-request-chat-template
     --skip-tokenizer-init --tokenizer-revision --logits-processors --middleware --tool-parser-plugin
     --enable-prompt-embeds --kv-transfer-config""".split()  # noqa: SIM905
+REFUSED += LORA_FLAGS
+SERVE_THE_ADAPTER = "give the adapter's folder or name as the model, and it is merged into its base"
 IGNORED_GRAMMAR_KEYS = {"backend", "disable_any_whitespace"}
 SHORT_NAMES = {
     "--tensor-parallel-size": ["-tp"],
@@ -132,6 +136,8 @@ def _review_flags(flags: argparse.Namespace) -> None:
     for flag, value in [*vars(flags).items()]:
         if value is None:
             continue
+        if flag in LORA_FLAGS:
+            raise StartError(f"{flag} is not implemented: {SERVE_THE_ADAPTER}")
         if flag in REFUSED:
             raise StartError(f"{flag} is not implemented: leave it out")
         if flag in RESTRICTED and value.lower() not in RESTRICTED[flag]:

@@ -9,7 +9,14 @@ from typing import Any
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
 from corelm.server.cli.flags import DEFAULT_MODEL, Parser
-from corelm.server.cli.vllm_flags import ASK_FOR_POOLING, IGNORED_FLAGS, REFUSED, RESTRICTED
+from corelm.server.cli.vllm_flags import (
+    ASK_FOR_POOLING,
+    IGNORED_FLAGS,
+    LORA_FLAGS,
+    REFUSED,
+    RESTRICTED,
+    SERVE_THE_ADAPTER,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +53,8 @@ def _review(name: str, value: Any) -> None:
     elif flag not in REFUSED and name not in ALSO_REFUSED:
         raise TypeError(f"LLM has no keyword {name}: `corelm bench --help` lists them as flags")
     elif value:
-        raise StartError(f"{name} is not implemented: leave it out")
+        remedy = SERVE_THE_ADAPTER if flag in LORA_FLAGS else "leave it out"
+        raise StartError(f"{name} is not implemented: {remedy}")
 
 
 class EngineArgs:
