@@ -16,6 +16,7 @@ from corelm.ops.experts import Experts
 from corelm.ops.formats.weight import Weight
 from corelm.ops.layer import KVSpec, Layer
 from corelm.ops.linear import Linear
+from corelm.ops.runtime.memory import release_freed_memory
 
 
 def load_model(plan: ModelPlan, model: CausalLM | None = None) -> CausalLM:
@@ -25,6 +26,7 @@ def load_model(plan: ModelPlan, model: CausalLM | None = None) -> CausalLM:
     action = "Quantizing" if plan.quantization else "Loading"
     for layer in tqdm(model.layers, action, leave=False, disable=None):
         loader.load_decoder_layer(layer)
+        release_freed_memory()  # else the heap keeps a hole for each matrix that was converted
     plan.source.refuse_leftovers()
     return model
 
