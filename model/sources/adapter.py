@@ -49,6 +49,11 @@ class AdapterSource(Source):
         return files.side_config(SETTINGS) is not None
 
     def open(self, skipped: tuple[str, ...]) -> None:
+        logger.info(
+            "The adapter is merged into %s in float32. Rounding that with --dtype bfloat16 loses "
+            "much of a small update.",
+            self.base.files.name,
+        )
         self.base.open(skipped)
         self.stamps = [*self.base.stamps, *self._own_stamps]
         self.types = dict(self.base.types)

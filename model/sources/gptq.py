@@ -22,7 +22,10 @@ OLD_NAME = "gptq_model*.safetensors"
 
 
 class GPTQSource(PrequantizedSource):
-    """A word of `qweight` holds an output's codes for successive inputs."""
+    """A word of `qweight` holds an output's codes for successive inputs.
+
+    With desc_act, `g_idx` scatters the inputs of each group.
+    """
 
     quantization = "gptq"
     weight_files = [*PrequantizedSource.weight_files, OLD_NAME]
