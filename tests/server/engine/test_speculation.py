@@ -240,7 +240,7 @@ def test_a_draft_model_that_is_always_wrong_is_seldom_asked(tiny, tiny_copy, mon
         (LOOKUP | {"model": "some/draft-model"}, "name one drafter"),
         ({"num_speculative_tokens": 3}, "name one drafter"),
         ({"model": 7}, "model is a name"),
-        ({"quantization": "awq"}, "draft model: --quantization awq is for checkpoints"),
+        ({"quantization": "hqq"}, "draft model: --quantization hqq is not implemented"),
         (LOOKUP | {"num_speculative_tokens": 0}, "from 1 to 32"),
         (LOOKUP | {"prompt_lookup_min": 4, "prompt_lookup_max": 3}, "above"),
         (LOOKUP | {"disable_by_batch_size": 4}, "disable_by_batch_size is not implemented"),
