@@ -25,7 +25,7 @@ def model_fingerprint(settings: EngineConfig, chat: ChatConfig | None = None) ->
         for path in [folder] if folder.is_file() else small_files(folder):
             with path.open("rb") as text:
                 digest.update(text.read(MOST_TEXT_BYTES))
-    for path in sorted(source.weight_paths()):
+    for path in source.weight_paths():
         size = path.stat().st_size
         with path.open("rb", buffering=0) as file:
             for sample in range(SAMPLES):

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from corelm.configs.engine import BLOCK_SIZE, DTYPES, EngineConfig
+from corelm.configs.engine import BLOCK_SIZE, DTYPES, HALF, EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig, Rescoring
-from corelm.configs.quantization import QUANTIZATIONS
+from corelm.configs.quantization import CHECKPOINT_METHODS, QUANTIZATIONS
 from corelm.model.layers import CausalLM
 from corelm.model.load import memory, windows
 from corelm.model.prepared.cache import NO_CACHE, PreparedCache
@@ -100,16 +100,9 @@ def plan_model(
     family, config = prepared.remember("config", _read_config, source.config, settings.hf_overrides)
     for warning in config.warnings:
         logger.warning("%s", warning)
-    if source.quantization and settings.quantization not in (None, source.quantization):
-        raise StartError(
-            f"this checkpoint is in {source.quantization} already: leave --quantization out"
-        )
-    is_stored = source.quantization or settings.quantization == source.kind
-    quantization = None if is_stored else settings.quantization
-    if quantization and quantization not in QUANTIZATIONS:
-        raise StartError(f"this checkpoint is not in {quantization}: leave --quantization out")
+    quantization = _asked_rounding(settings.quantization, source)
     bits = QUANTIZATIONS[quantization].bits if quantization else source.bits
-    rescoring = DRAFT_RESCORING if is_draft else FINE_RESCORING if (bits or 0) > 4 else Rescoring()
+    rescoring = DRAFT_RESCORING if is_draft else Rescoring() if bits == 4 else FINE_RESCORING
     ops = _op_config(settings, rescoring)
     plan_memory = partial(
         _plan_memory, family(config, ops), config, settings, source, bits, prepared, beside
@@ -120,8 +113,11 @@ def plan_model(
     plan_memory(dtype)
 
     source.open(family.skipped_tensors)
-    dtype = source.exact_dtype() if is_auto else dtype
-    if is_auto and dtype == torch.float32 and not bits:
+    if is_auto:  # which may have to read weights
+        dtype = prepared.remember("dtype", lambda *_: source.exact_dtype(), source.stamps)
+    if settings.dtype in HALF:
+        logger.info("There are no float16 kernels, so --dtype %s works as auto.", settings.dtype)
+    if is_auto and dtype == torch.float32 and not quantization:
         logger.info("float32 keeps these weights exact. --dtype bfloat16 is faster and smaller.")
     cache, sizes = plan_memory(dtype)
     plan = ModelPlan(
@@ -147,6 +143,21 @@ def depth_scale(model: CausalLM, plan: ModelPlan) -> float:
     layers = sum(isinstance(s, KVSpec) and not (s.window and plan.cache.pages) for s in specs)
     used = memory.count_parameters(*model.layers) - sum(op.idle_weights for op in model.walk())
     return used / max(1, 2 * layers * config.num_heads * config.head_size)
+
+
+def _asked_rounding(asked: str | None, source: Source) -> str | None:
+    """--quantization may also just name what the checkpoint holds."""
+    held = source.quantization
+    if not asked or asked == source.kind or held in CHECKPOINT_METHODS.get(asked, (asked,)):
+        return None
+    if held:
+        raise StartError(f"this checkpoint is in {held} already: leave --quantization out")
+    if asked not in QUANTIZATIONS:
+        raise StartError(
+            f"--quantization {asked} is for checkpoints in that format, and this one is not "
+            f"quantized: leave it out, or use one of {', '.join(QUANTIZATIONS)}"
+        )
+    return asked
 
 
 def _read_config(*settings: Any) -> tuple[type[CausalLM], ModelConfig]:
@@ -182,7 +193,7 @@ def _plan_memory(
     machine, kv_dtype = Machine(), _kv_dtype(settings, dtype)
     step_tokens = settings.step_tokens(settings.threads or machine.threads())
     sizes = memory.Footprint(
-        source.held_bytes(dtype) or memory.weight_bytes(model, config.tied_head, dtype, bits),
+        source.weight_bytes(dtype) or memory.weight_bytes(model, config.tied_head, dtype, bits),
         memory.scratch_bytes(model, step_tokens, dtype),
         *memory.cache_bytes(model, kv_dtype),
     ).plus(beside)

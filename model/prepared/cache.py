@@ -41,7 +41,7 @@ NAMING_FLAGS = (
     "enforce_eager",
     "compilation_config",
 )
-LIBRARIES = ("torch", "transformers", "tokenizers", "numpy")
+LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "gguf")
 IMPORT_BYTES = 768 * MIB  # what the start takes while the weights are read ahead, and to spare
 WAIT_SECONDS = 0.05
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from corelm.configs.errors import StartError, first_line
 from corelm.configs.machine import MIB
 from corelm.model.sources.base import Source
-from corelm.model.sources.files import small_files
+from corelm.model.sources.files import CONFIG_FILES, TOKENIZER_FILES, VOCABULARY_FILES
 from corelm.model.sources.stored import METHOD, VERSION, checksum, checksum_of_all, stem
 from corelm.ops.formats.codebook import Codes
 from corelm.ops.formats.integer import Bytes
@@ -63,10 +63,13 @@ class CheckpointWriter:
         else:
             index = {"metadata": {"total_size": self.total_bytes}, "weight_map": self._files}
             (self.folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        for path in small_files(source.folder):
-            target = self.folder / path.relative_to(source.folder)
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, target)
+        origins = dict.fromkeys(CONFIG_FILES, source.folder)
+        origins |= dict.fromkeys(TOKENIZER_FILES + VOCABULARY_FILES, source.tokenizer_folder)
+        for pattern, origin in origins.items():
+            for path in origin.glob(pattern):
+                target = self.folder / path.relative_to(origin)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
         if source.folder.is_file():
             generation = json.dumps(source.generation_config(), indent=2)
             (self.folder / "generation_config.json").write_text(generation + "\n")

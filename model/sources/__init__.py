@@ -9,19 +9,28 @@ from corelm.model.sources.files import ModelFiles, Remember, compute_now
 
 # The first that claims a model reads it.
 SOURCES = (
-    "gguf.source:GGUFSource",
+    "gguf.source:GGUFSource",  # first, since the others ask the hub for a config.json
+    "adapter:AdapterSource",
     "stored:StoredSource",
+    "awq:AWQSource",
+    "gptq:GPTQSource",
+    "compressed_tensors:CompressedTensorsSource",
+    "fp8:FP8Source",
     "safetensors:SafetensorsSource",
 )
 
 
 def find_source(settings: EngineConfig, remember: Remember = compute_now) -> Source:
-    files = ModelFiles(settings.model, settings.revision, settings.download_dir, remember)
-    kinds: list[type[Source]] = [resolve_name(f"{__name__}.{name}") for name in SOURCES]
-    return next(kind for kind in kinds if kind.claims(files))(files)
+    location = settings.model, settings.revision, settings.download_dir
+    return source_of(ModelFiles(*location, settings.hf_overrides, remember))
+
+
+def source_of(files: ModelFiles, but: type[Source] | None = None) -> Source:
+    kinds = (resolve_name(f"{__name__}.{name}") for name in SOURCES)
+    return next(kind for kind in kinds if kind is not but and kind.claims(files))(files)
 
 
 def tokenizer_folder(source: Source, settings: EngineConfig) -> Path:
     if settings.tokenizer in (None, settings.model):
-        return source.folder
+        return source.tokenizer_folder
     return ModelFiles(str(settings.tokenizer), None, settings.download_dir).download()

@@ -30,6 +30,7 @@ class Source:
     kind = ""  # what --quantization may call it even if they are not
     bits: int | None = None  # for each of those weights
     suits_transformers = False  # whether `corelm check` can have it load the folder by itself
+    types: dict[str, str] = {}  # of its tensors, once open
     pooling = ""  # for embeddings, if the source itself says how
     folder: Path  # that holds the tokenizer, once open; or the one file that holds everything
 
@@ -58,10 +59,10 @@ class Source:
 
     def open(self, skipped: tuple[str, ...]) -> None:
         """Downloads the weights. Tensors whose names start with any of `skipped` are absent."""
-        self.folder = self.files.download(self.weight_files)
+        self.folder = self.tokenizer_folder = self.files.download(self.weight_files)
         self.stamps = file_stamps(paths := self.weight_paths())  # before any of them is read
         self.paths: dict[str, Path] = {}
-        self.types: dict[str, str] = {}
+        self.types = {}
         for path in paths:
             try:
                 types = self.list_tensors(path)
@@ -77,14 +78,14 @@ class Source:
     def generation_config(self) -> dict[str, Any]:
         return read_json(path) if (path := self.folder / "generation_config.json").exists() else {}
 
-    def held_bytes(self, dtype: torch.dtype) -> int | None:
-        """What the weights will take in memory, if it is known better than from `bits`."""
-        return None
-
     def exact_dtype(self) -> torch.dtype:
         """The smallest dtype that holds the model's matrices without rounding."""
         matrices = {kind for name, kind in self.types.items() if name.endswith("_proj.weight")}
         return torch.bfloat16 if matrices <= {"BF16"} else torch.float32
+
+    def weight_bytes(self, dtype: torch.dtype) -> int | None:
+        """What the loaded weights will take, if it knows better than `bits`, also before `open`."""
+        return None
 
     def format_of(self, name: str) -> Hashable:
         """None if the matrix is absent. The check at start tries a layer of each format."""

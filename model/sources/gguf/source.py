@@ -42,7 +42,8 @@ class GGUFSource(Source):
     def __init__(self, files: ModelFiles) -> None:
         """The config is in the file, so this downloads it."""
         self.files, self._parts = files, find_parts(files)
-        self.folder, self.stamps = self._parts[0], file_stamps(self._parts)
+        self.folder = self.tokenizer_folder = self._parts[0]
+        self.stamps = file_stamps(self._parts)
         header, self._end_ids = files.remember("header", _read, self._parts, self.stamps)
         self._metadata = header.metadata
         self.config, self.pooling, self._tensors = describe(self.folder, header)
@@ -81,7 +82,7 @@ class GGUFSource(Source):
     def exact_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.quantization else super().exact_dtype()
 
-    def held_bytes(self, dtype: torch.dtype) -> int | None:
+    def weight_bytes(self, dtype: torch.dtype) -> int | None:
         def held(stored: Stored) -> int:
             if stored.type in FLOATS:
                 return math.prod(stored.shape) * (dtype.itemsize if stored.type == "BF16" else 4)

@@ -211,7 +211,7 @@ def test_flags_may_name_the_format(original, q8, tmp_path):
     assert eager(q8, quantization="gguf", load_format="gguf").generate("Hi", GREEDY)
     path = write_gguf(original, tmp_path / "m.gguf", Type.F16)
     assert plan(path, quantization="gguf").dtype == torch.float32
-    with pytest.raises(StartError, match="not in gguf"):
+    with pytest.raises(StartError, match="gguf is for checkpoints in that format"):
         plan(original, quantization="gguf")
 
 
