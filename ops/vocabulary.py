@@ -61,9 +61,7 @@ class VocabHead(CustomOp):
     def forward_native(
         self, hidden: Tensor, top_k: int, allowed: Tensor = NO_MASK, required: Tensor = NO_MASK
     ) -> tuple[Tensor, Tensor]:
-        logits = self.weight.native_product(hidden)
-        self.weight.rescore(logits, hidden, allowed, required, self.rescoring)
-        return self._select(logits, top_k, allowed)
+        return self.complete(self.weight.native_product(hidden), hidden, top_k, allowed, required)
 
     def forward_cpu(
         self, hidden: Tensor, top_k: int, allowed: Tensor = NO_MASK, required: Tensor = NO_MASK
@@ -72,10 +70,18 @@ class VocabHead(CustomOp):
             return self.weight.top_logits(hidden, top_k, allowed)
         logits = self.kernels.empty_logits(len(hidden), self.vocab_size)
         self.weight.multiply(logits, hidden, torch.empty(0))
-        self.weight.rescore(logits, hidden, allowed, required, self.rescoring)
-        return self._select(logits, top_k, allowed)
+        return self.complete(logits, hidden, top_k, allowed, required)
 
-    def _select(self, logits: Tensor, top_k: int, allowed: Tensor) -> tuple[Tensor, Tensor]:
+    def complete(
+        self,
+        logits: Tensor,
+        hidden: Tensor,
+        top_k: int,
+        allowed: Tensor = NO_MASK,
+        required: Tensor = NO_MASK,
+    ) -> tuple[Tensor, Tensor]:
+        """From the weight's product, which it rescores in place."""
+        self.weight.rescore(logits, hidden, allowed, required, self.rescoring)
         if not top_k:
             return logits, self.all_ids.expand(logits.shape)
         if len(allowed):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,6 +55,9 @@ def compare_ops(
         if op.kernel_runs_under(
             plan.ops if op.path.startswith("layers.") else plan.ops.uncompiled()
         ):
+            if isinstance(op, VocabHead) and op.weight.rescores:
+                comparisons.extend(_compare_rescoring(op, twins[op], args))
+                return expected
             # An op that the loader cannot reach has no weights or cache, so it is its own twin.
             comparisons.append(compare_call(twins.get(op, op), args, expected, _usual(op, args)))
             if isinstance(op, PagedAttention) and (excess := _score_excess(op, *args[:2])) > 1:
@@ -79,6 +83,16 @@ def compare_ops(
             if head.weight.rescores:
                 head(hidden, 0, NO_MASK, mask)
     return comparisons
+
+
+def _compare_rescoring(head: VocabHead, twin: VocabHead, args: Any) -> list[Comparison]:
+    """A last bit decides whether a token at the edge is rescored, so both forms take one scan."""
+    expected = head.weight.native_product(args[0])
+    scan = torch.full_like(expected, math.nan)
+    with suppress(Exception):  # compare_call reports it
+        twin.weight.multiply(scan, args[0], torch.empty(0))
+    own = Comparison(head.name, head.path, relative_error(scan, expected), head.tolerance)
+    return [compare_call(twin, args, head.complete(scan, *args)), own]
 
 
 def _varied_draws(rows: int, vocab_size: int) -> tuple[Tensor, Tensor]:

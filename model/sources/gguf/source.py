@@ -21,6 +21,7 @@ from corelm.model.sources.gguf.header import FLOATS, Header, Stored, damaged, re
 from corelm.model.sources.gguf.layout import Layout
 from corelm.model.sources.gguf.location import find_parts, is_gguf
 from corelm.model.sources.gguf.vocabulary import TOKENS, end_token_ids
+from corelm.ops.formats.block_head import block_table
 from corelm.ops.formats.blocks import (
     GGUF_TYPES,
     IN_ORDER,
@@ -114,7 +115,7 @@ class GGUFSource(Source):
             if stored.type in FLOATS:
                 tables.append(self._plain(stored.read()))
             else:
-                tables.append(BlockWeight([self._blocks(name, stored)], stored.shape[1]))
+                tables.append(block_table(self._blocks(name, stored), stored.shape[1]))
         return tables
 
     def expert(self, name: str, index: int, shape: tuple[int, ...], kernels: Any) -> list[Matrix]:
