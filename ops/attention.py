@@ -49,8 +49,8 @@ class PagedAttention(CustomOp):
     def forward_native(
         self, query: Tensor, key: Tensor, value: Tensor, layout: BatchLayout
     ) -> Tensor:
-        pages, tables = self.cache.pages, layout.block_tables
-        tables = pages[tables] if len(pages) else tables
+        own, tables = self.cache.window_table, layout.block_tables
+        tables = own[tables] if len(own) else tables
         sequences = [(rows, tables[index]) for index, rows in layout.sequences()]
         for rows, table in sequences:
             positions = layout.positions[rows]
@@ -70,7 +70,7 @@ class PagedAttention(CustomOp):
         out = self.kernels.empty(query.shape[0], query.shape[1] * query.shape[2])
         cache = self.cache.data, self.cache.scales, self.cache.balance
         places = layout.positions, layout.starts, layout.block_tables
-        options = self.cache.pages, self.scale, self.window
+        options = self.cache.window_table, self.scale, self.window
         self.kernels.paged_attention(out, *cache, query, key, value, *places, *options)
         return out
 

@@ -13,7 +13,7 @@ from corelm.configs.ops import OpConfig, Rescoring
 from corelm.model.check.kernels import Comparison, compare_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.loader import load_sample
-from corelm.model.load.memory import CachePlan, Pages
+from corelm.model.load.memory import CachePlan, WindowPool
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.model.run.replay import HeadInputs, Replayer
@@ -38,8 +38,8 @@ def sound_ops(plan: ModelPlan) -> OpConfig:
 def check_kernels(plan: ModelPlan) -> list[str]:
     """Runs a layer of each structure and a part of the head. Returns the names of the wrong ops."""
     vocabulary = min(PROBE_VOCABULARY, plan.config.vocab_size)
-    pages = Pages(3, torch.tensor([1, 2, 0], dtype=torch.int32))
-    cache = CachePlan(blocks=3, slots=3, max_len=2 * BLOCK_SIZE, pages=pages)
+    pool = WindowPool(3, torch.tensor([1, 2, 0], dtype=torch.int32))
+    cache = CachePlan(blocks=3, slots=3, max_len=2 * BLOCK_SIZE, window_pool=pool)
     config = replace(plan.config, window=min(plan.config.window, PROBE_WINDOW))
     # Only a part is rescored, as in the whole head.
     ops = replace(plan.ops, rescoring=Rescoring(2, 16, plan.ops.rescoring.margin))

@@ -47,11 +47,11 @@ class SlotRule(NamedTuple):
 STATES = SlotRule()
 
 
-class Pages(NamedTuple):
+class WindowPool(NamedTuple):
     """The blocks of layers with a window, if they have fewer than the others (windows.py)."""
 
     size: int
-    table: torch.Tensor  # a page for each block, which the scheduler keeps up to date
+    table: torch.Tensor  # a window block for each block, which the scheduler keeps up to date
 
 
 class CachePlan(NamedTuple):
@@ -60,7 +60,7 @@ class CachePlan(NamedTuple):
     max_len: int
     spare_bytes: int = 0  # what weights, a full cache and scratch leave free
     kv_bytes: int = 0
-    pages: Pages | None = None
+    window_pool: WindowPool | None = None
 
 
 def new_kv_cache(spec: KVSpec, blocks: int, dtype: torch.dtype) -> KVCache:
@@ -71,9 +71,13 @@ def allocate_cache(layer: Layer, plan: CachePlan, kv_dtype: torch.dtype) -> None
     if isinstance(spec := layer.cache_spec, StateSpec):
         layer.cache = untouched(torch.float32, plan.slots, *spec.shape, huge_pages=True)
     elif isinstance(spec, KVSpec):
-        blocks, table = plan.pages if spec.window and plan.pages else (plan.blocks, KVCache.pages)
+        blocks, table = (
+            plan.window_pool
+            if spec.window and plan.window_pool
+            else (plan.blocks, KVCache.window_table)
+        )
         layer.cache = new_kv_cache(spec, blocks, kv_dtype)
-        layer.cache.pages = table
+        layer.cache.window_table = table
 
 
 def count_parameters(*layers: Layer) -> int:

@@ -140,7 +140,7 @@ def plan_model(
 def depth_scale(model: CausalLM, plan: ModelPlan) -> float:
     """The position at which a token's attention takes as much arithmetic as its linear layers."""
     config, specs = plan.config, (op.cache_spec for op in model.walk())
-    layers = sum(isinstance(s, KVSpec) and not (s.window and plan.cache.pages) for s in specs)
+    layers = sum(isinstance(s, KVSpec) and not (s.window and plan.cache.window_pool) for s in specs)
     used = memory.count_parameters(*model.layers) - sum(op.idle_weights for op in model.walk())
     return used / max(1, 2 * layers * config.num_heads * config.head_size)
 
@@ -215,7 +215,8 @@ def _log(plan: ModelPlan, settings: EngineConfig) -> None:
         plan.config.source.model_type,
         plan.quantization or plan.source.quantization or str(plan.dtype).removeprefix("torch."),
         cache.max_len,
-        min(cache.blocks, cache.pages.size if cache.pages else cache.blocks) * BLOCK_SIZE,
+        min(cache.blocks, cache.window_pool.size if cache.window_pool else cache.blocks)
+        * BLOCK_SIZE,
         str(plan.kv_dtype).removeprefix("torch."),
         cache.kv_bytes // MIB,
     )

@@ -1,7 +1,7 @@
 """Plans the KV cache of a model in which some layers, or all, have a sliding window.
 
-Those layers keep their keys and values in pages. A page has the size of a block, and stands in for
-one while any window covers it. So a sequence needs only a few pages, however many blocks it has.
+Those layers keep their keys and values in a pool of their own. A window block stands in for a block
+while any window covers it. So a sequence needs only a few of them, however many blocks it has.
 """
 
 import math
@@ -20,12 +20,12 @@ LEAST_BLOCK_BYTES = 1024  # the scheduler's own record of a block takes about th
 AHEAD = 1 + MOST_DRAFT  # tokens past the computed ones that a drafter may write
 
 
-def pages_per_sequence(window: int) -> int:
+def window_blocks_per_sequence(window: int) -> int:
     """Its window and what lies ahead of it, wherever they start, and the end of a chunk."""
     return math.ceil((window + AHEAD) / BLOCK_SIZE) + 2
 
 
-def pages_per_step(step_tokens: int) -> int:
+def window_blocks_per_step(step_tokens: int) -> int:
     """For the chunks of one step, which end later than their windows start."""
     return math.ceil(step_tokens / BLOCK_SIZE)
 
@@ -40,20 +40,24 @@ def plan_cache(
     sizes: memory.Footprint,
     free_memory: int,
 ) -> memory.CachePlan:
-    """Pages are planned as recurrent states are. Where they would save nothing, there are none."""
+    """Window blocks are planned as recurrent states are. If they save nothing, there are none."""
     specs = [s for op in model.walk() if isinstance(s := op.cache_spec, KVSpec) and s.window]
     if len(specs) < config.layer_types.count("sliding_attention"):  # the family overlooks it
         raise not_implemented(f"sliding_window {config.window}")
-    each = pages_per_sequence(config.window)
-    least = each + pages_per_step(step_tokens)
-    page = sum(memory.new_kv_cache(spec, 1, kv_dtype).nbytes for spec in specs)
+    each = window_blocks_per_sequence(config.window)
+    least = each + window_blocks_per_step(step_tokens)
+    window_bytes = sum(memory.new_kv_cache(spec, 1, kv_dtype).nbytes for spec in specs)
     if (engine.max_model_len or max_positions) > least * BLOCK_SIZE:
-        rule = memory.SlotRule(least, each + least, 0.5 if page < sizes.block else 0.99)
-        apart = sizes._replace(block=max(LEAST_BLOCK_BYTES, sizes.block - page), state=page)
+        rule = memory.SlotRule(least, each + least, 0.5 if window_bytes < sizes.block else 0.99)
+        apart = sizes._replace(
+            block=max(LEAST_BLOCK_BYTES, sizes.block - window_bytes), state=window_bytes
+        )
         try:
             plan = memory.plan_cache(engine, max_positions, apart, free_memory, rule)
-            pages = memory.Pages(plan.slots, torch.zeros(plan.blocks, dtype=torch.int32))
-            return plan._replace(slots=0, pages=pages, kv_bytes=plan.kv_bytes + plan.slots * page)
+            pool = memory.WindowPool(plan.slots, torch.zeros(plan.blocks, dtype=torch.int32))
+            return plan._replace(
+                slots=0, window_pool=pool, kv_bytes=plan.kv_bytes + plan.slots * window_bytes
+            )
         except StartError:
             if engine.max_model_len:  # else a context shorter than the window may fit
                 raise

@@ -59,8 +59,8 @@ class Engine:
         new_scheduler: Callable[..., Scheduler[SequenceState]] = Scheduler
         if states := StatePool(plan.cache.slots) if plan.cache.slots else None:
             new_scheduler = partial(RecurrentScheduler, states)
-        elif pages := plan.cache.pages:
-            new_scheduler = partial(WindowedScheduler, pages, plan.config.window, step_tokens)
+        elif pool := plan.cache.window_pool:
+            new_scheduler = partial(WindowedScheduler, pool, plan.config.window, step_tokens)
         self.scheduler = new_scheduler(
             BlockPool(plan.cache.blocks),
             min(settings.max_num_seqs, step_tokens - min(64, step_tokens // 3)),  # room for prefill

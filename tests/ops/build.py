@@ -86,7 +86,7 @@ def paged_attention(ops, kv_heads, head_size, blocks, dtype, balance=None, windo
     op = PagedAttention(ops, kv_heads, head_size, window=window)
     op.cache = new_kv_cache(op.cache_spec, blocks, dtype)
     if window:
-        op.cache.pages = torch.arange(blocks).flip(0).int()
+        op.cache.window_table = torch.arange(blocks).flip(0).int()
     if dtype == torch.int8 and balance is not None:
         op.cache.balance = balance
     return op

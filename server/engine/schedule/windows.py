@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from corelm.configs.engine import BLOCK_SIZE
-from corelm.model.load.memory import Pages
-from corelm.model.load.windows import AHEAD, pages_per_sequence, pages_per_step
+from corelm.model.load.memory import WindowPool
+from corelm.model.load.windows import AHEAD, window_blocks_per_sequence, window_blocks_per_step
 from corelm.server.engine.schedule.scheduler import SPARE_BLOCKS, Hits, S, Scheduler
 from corelm.server.engine.schedule.states import SlotPool
 from corelm.server.engine.schedule.token_budget import TokenBudget
@@ -19,11 +19,11 @@ from corelm.server.engine.schedule.token_budget import TokenBudget
 class WindowedScheduler(Scheduler[S]):
     """A sequence runs only if the pool can reserve all the window blocks that it may need."""
 
-    def __init__(self, pages: Pages, window: int, step_tokens: int, *settings: Any) -> None:
-        self.window_pool, self.window = SlotPool(pages.size), window
-        self._table = pages.table.numpy()
-        self._most_per_sequence = pages_per_sequence(window)
-        self._capacity = pages.size - pages_per_step(step_tokens)
+    def __init__(self, pool: WindowPool, window: int, step_tokens: int, *settings: Any) -> None:
+        self.window_pool, self.window = SlotPool(pool.size), window
+        self._table = pool.table.numpy()
+        self._most_per_sequence = window_blocks_per_sequence(window)
+        self._capacity = pool.size - window_blocks_per_step(step_tokens)
         super().__init__(*settings)
 
     def clear(self) -> None:

@@ -52,8 +52,8 @@ class Speculator:
             return
         logger.info("Loading the draft model, %d MiB.", self.memory.weights >> 20)
         slots = draft_plan.DRAFT_SLOTS if plan.sizes.state else 0
-        pages = None if self.settings.model else served.cache.pages
-        own = start_model(replace(plan, cache=served.cache._replace(slots=slots, pages=pages)))
+        pool = None if self.settings.model else served.cache.window_pool
+        own = start_model(replace(plan, cache=served.cache._replace(slots=slots, window_pool=pool)))
         draft_cache: DraftCache = OwnCache(slots)
         if not self.settings.model:
             draft_cache = SharedCache(states)

@@ -136,7 +136,7 @@ def test_same_bits_in_any_batch_cache_and_speculation(written, variant, settings
 
 
 @pytest.mark.parametrize("variant", ["mistral", "gemma3"])
-def test_a_window_needs_few_pages_and_never_reads_a_freed_one(written, variant):
+def test_a_window_needs_few_blocks_and_never_reads_a_freed_one(written, variant):
     folder, prompts = written(variant), [random_tokens(300, seed) for seed in range(3)]
     expected = essence(eager(folder).generate(prompts, seeded(200)))
     settings = {"max_model_len": 1000, "max_num_batched_tokens": 32}

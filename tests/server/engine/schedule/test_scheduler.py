@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corelm.configs.engine import BLOCK_SIZE
-from corelm.model.load.memory import Pages
-from corelm.model.load.windows import pages_per_sequence, pages_per_step
+from corelm.model.load.memory import WindowPool
+from corelm.model.load.windows import window_blocks_per_sequence, window_blocks_per_step
 from corelm.server.engine.schedule.blocks import BlockPool
 from corelm.server.engine.schedule.recurrent import RecurrentScheduler
 from corelm.server.engine.schedule.scheduler import Schedulable, Scheduler
@@ -28,17 +28,18 @@ ARRIVALS = st.tuples(
 class Simulation:
     """Each cache slot remembers the tokens that produced it, so any wrong reuse shows."""
 
-    def __init__(self, blocks, max_running, budget, caches, states, window=0, spare_pages=0):
+    def __init__(self, blocks, max_running, budget, caches, states, window=0, spare_blocks=0):
         settings = BlockPool(blocks), min(max_running, budget), caches
         self.scheduler, self.window = Scheduler(*settings), window or 10**6
         if states:
             self.scheduler = RecurrentScheduler(StatePool(states), *settings)
-        self.pages = torch.arange(blocks)
+        self.window_table = torch.arange(blocks)
         if window:
-            pages = Pages(
-                pages_per_sequence(window) + pages_per_step(budget) + spare_pages, self.pages
+            pool = WindowPool(
+                window_blocks_per_sequence(window) + window_blocks_per_step(budget) + spare_blocks,
+                self.window_table,
             )
-            self.scheduler = WindowedScheduler(pages, window, budget, *settings)
+            self.scheduler = WindowedScheduler(pool, window, budget, *settings)
         self.states = {}
         self.budget = budget
         self.slots = {}
@@ -72,7 +73,7 @@ class Simulation:
         is_passed_over = oldest is self.oldest and oldest and oldest not in dict(step)
         self.oldest, self.passed_over = oldest, self.passed_over + 1 if is_passed_over else 0
         assert self.passed_over <= 3, "the oldest must keep advancing"
-        self.page_of = self.pages.tolist()
+        self.window_block_of = self.window_table.tolist()
         if isinstance(self.scheduler, RecurrentScheduler):
             self.run_states(step)
         for sequence, positions in step:
@@ -99,7 +100,7 @@ class Simulation:
                 self.states[slot] = sequence.tokens[:length]
 
     def slot(self, sequence, position):
-        return self.page_of[sequence.blocks[position // BLOCK_SIZE]], position % BLOCK_SIZE
+        return self.window_block_of[sequence.blocks[position // BLOCK_SIZE]], position % BLOCK_SIZE
 
     def end(self, sequence):
         self.scheduler.remove(sequence)
