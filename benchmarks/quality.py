@@ -65,14 +65,25 @@ def main() -> None:
     parser.add_argument("--instant", default="none,int8,int5,int4", help=about)
     parser.add_argument("--llama-perplexity", default="llama-perplexity", metavar="PROGRAM")
     parser.add_argument("--windows", type=int, default=11, help="of each kind of text; up to 11")
+    about = "compare corelm and llama.cpp on each GGUF file, against that file's own values"
+    parser.add_argument("--own-values", action="store_true", help=about)
     args = parser.parse_args()
     windows = mixed_windows(args.model, args.windows)
-    reference = reference_logprobs(args.model, windows)
 
     def report(name: str, divergence: float) -> None:
         line = {"server": name, "kl": round(divergence, 6), "tokens": len(windows) * SCORED}
         print(json.dumps(line), flush=True)
 
+    if args.own_values:
+        for path in args.files:
+            reference = reference_logprobs(str(path), windows)
+            report(f"corelm {path.stem}", our_divergence(str(path), windows, reference))
+            with tempfile.NamedTemporaryFile() as base:
+                write_base(Path(base.name), windows, reference)
+                divergence = llama_divergence(args.llama_perplexity, path, Path(base.name))
+            report(f"llama.cpp {path.stem}", divergence)
+        return
+    reference = reference_logprobs(args.model, windows)
     for bits in filter(None, args.instant.split(",")):
         settings = {} if bits == "none" else {"quantization": bits, "kv_cache_dtype": "int8"}
         name = f"corelm {bits}".removesuffix(" none")

@@ -7,7 +7,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from corelm import LLM, SamplingParams
-from corelm.model.check.against_transformers import mean_divergence
+from corelm.configs.engine import EngineConfig
+from corelm.model.check.against_transformers import mean_divergence, transformers_model
+from corelm.model.load.plan import plan_model
 from corelm.model.run.batch import Chunk, flatten
 from tests.texts import WINDOW, prose_windows
 
@@ -47,7 +49,9 @@ def mean_errors(model: str, tokens: int) -> dict[str, float]:
 
 @torch.inference_mode()
 def reference_logprobs(model: str, windows: Tensor) -> list[Tensor]:
-    network: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    """Of a quantized checkpoint, transformers gets the values that it holds."""
+    settings = EngineConfig(model=model, enforce_eager=True, max_model_len=WINDOW)
+    network = transformers_model(plan_model(settings), settings, torch.float32)
     return [
         network(ids[None, :-1], logits_to_keep=SCORED).logits[0].log_softmax(dim=1)
         for ids in windows

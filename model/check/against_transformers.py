@@ -116,6 +116,11 @@ def _our_logits(model: CausalLM, steps: Sequence[Sequence[Chunk]]) -> Tensor:
 def _transformers_logits(
     plan: ModelPlan, settings: EngineConfig, dtype: torch.dtype, prompt: Sequence[int], rows: int
 ) -> Tensor:
+    model = transformers_model(plan, settings, dtype)
+    return model(torch.tensor([prompt]), logits_to_keep=rows).logits[0]
+
+
+def transformers_model(plan: ModelPlan, settings: EngineConfig, dtype: torch.dtype) -> Any:
     config = transformers_config(plan.source.config, settings.hf_overrides)
     config.tie_word_embeddings |= not plan.has_head
     options = {"dtype": dtype, "experts_implementation": "eager"}  # which takes any width
@@ -130,7 +135,7 @@ def _transformers_logits(
         model = AutoModelForCausalLM.from_pretrained(
             plan.source.folder, config=config, key_mapping=renamed, **options
         )
-    return model(torch.tensor([prompt]), logits_to_keep=rows).logits[0]
+    return model
 
 
 def _load_restored_weights(theirs: Any, plan: ModelPlan) -> None:
