@@ -5,7 +5,6 @@
 
 #include "blocks/layout.h"
 #include "matmul/matrix.h"
-#include "quantized/rounding.h"
 #include "registry.h"
 
 namespace {
@@ -19,6 +18,48 @@ struct GroupTerms {
   float steps[kChunkGroups], sums[kChunkGroups];  // sums are of the rounded values
   int32_t minus_whole[kChunkGroups], minus_halves[kChunkGroups][2];  // they cancel an offset
 };
+
+// Lane i of the result combines all lanes of parts[i].
+template <class Vector>
+ALWAYS_INLINE inline Vector reduce_each(Vector (&parts)[kLanes], const auto& combine) {
+  UNROLLED_FOR (int level = 0; level < kLaneBits; level++)
+    UNROLLED_FOR (int i = 0; i < kLanes >> (level + 1); i++) {
+      const Ints is_odd = (lane_numbers() & 1 << level) != 0;
+      const Vector even = parts[2 * i], odd = parts[2 * i + 1];
+      parts[i] =
+          combine(is_odd ? odd : even, Vector(partner(Floats(is_odd ? even : odd), 1 << level)));
+    }
+  return parts[0];
+}
+
+// Rounds each group as to_steps does (quantized/rounding.h). A lane stands for half a group.
+void round_chunk(int8_t* whole, GroupTerms& terms, const float* x) {
+  constexpr int kHalf = kGroupInputs / 2;
+  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };  // NaN's bits are the largest
+  for (int first = 0; first < kChunkGroups;
+       first += kLanes / 2, x += kLanes * kHalf, whole += kLanes * kHalf) {
+    Ints sizes[kLanes] = {};
+    UNROLLED_FOR (int i = 0; i < kLanes * kHalf; i += kLanes)
+      sizes[i / kHalf] = larger(sizes[i / kHalf], Ints(abs_of(load(x + i))));
+    const Floats of_halves = Floats(reduce_each(sizes, larger));
+    const Floats largest = Floats(larger(Ints(of_halves), Ints(partner(of_halves, 1))));
+    const Floats steps = largest / 127 + 1e-30f + largest * 0, inverses = 1 / steps;
+    Floats sums[kLanes] = {};
+    UNROLLED_FOR (int i = 0; i < kLanes * kHalf; i += kLanes) {
+      const Floats values = rounded(load(x + i) * inverses[i / kHalf]);
+      sums[i / kHalf] += values, store_whole(whole + i, values);
+    }
+    const Floats halves = reduce_each(sums, std::plus{}),
+                 scaled = steps * (halves + partner(halves, 1));
+    const Ints minus = __builtin_convertvector(steps == steps ? -halves : Floats{}, Ints);
+    store(terms.minus_halves[first], minus);
+    UNROLLED_FOR (int lane = 0; lane < kLanes; lane += 2) {
+      const int group = first + lane / 2;
+      terms.steps[group] = steps[lane], terms.sums[group] = scaled[lane];
+      terms.minus_whole[group] = minus[lane] + minus[lane + 1];
+    }
+  }
+}
 
 // One chunk of a block of rows, times one chunk of a panel.
 struct ChunkProduct {
@@ -200,25 +241,13 @@ class BlockMatrix : public Matrix {
   }
 
   void set_row(InputBlock x, int row, const float* source) const override {
-    for (int64_t start = 0; start < inputs; start += kGroupInputs) {
-      alignas(64) float values[kGroupInputs];
-      if (order_ || start + kGroupInputs > inputs)
-        for (int64_t i = start; i < start + kGroupInputs; i++)
-          values[i - start] = i < inputs ? source[order_ ? order_[i] : i] : 0;
-      else
-        std::memcpy(values, source + start, sizeof values);
-      const float step = to_steps(values, kGroupInputs, 127);
-      int8_t* whole = x.inputs<int8_t>(start / kChunk) + row * kChunk + start % kChunk;
-      Floats halves[2] = {};
-      UNROLLED_FOR (int i = 0; i < kGroupInputs; i += kLanes)
-        halves[i / 16] += load(values + i), store_whole(whole + i, load(values + i));
-      GroupTerms& own = terms(x, start / kChunk)[row];
-      const int group = start % kChunk / kGroupInputs;
-      const Floats both{sum_lanes(halves[0]), sum_lanes(halves[1])};
-      const Ints minus = __builtin_convertvector(step == step ? -both : Floats{}, Ints);
-      own.steps[group] = step, own.sums[group] = step * (both[0] + both[1]);
-      own.minus_halves[group][0] = minus[0], own.minus_halves[group][1] = minus[1];
-      own.minus_whole[group] = minus[0] + minus[1];
+    for (int64_t start = 0; start < inputs; start += kChunk) {
+      alignas(64) float gathered[kChunk];
+      const bool is_gathered = order_ || start + kChunk > inputs;
+      for (int64_t i = start; is_gathered && i < start + kChunk; i++)
+        gathered[i - start] = i < inputs ? source[order_ ? order_[i] : i] : 0;
+      round_chunk(x.inputs<int8_t>(start / kChunk) + row * kChunk, terms(x, start / kChunk)[row],
+                  is_gathered ? gathered : source + start);
     }
   }
 

@@ -31,7 +31,7 @@ void pack_column(uint8_t* codes, int64_t stride, uint8_t* side, const Segment& s
       const uint8_t* block = blocks + (chunk * kChunkGroups + group) / kBlockGroups * Type::kBytes;
       for (int i = 0; i < Type::kScaleBytes && group % kBlockGroups == 0; i++) {
         const int at = group / kBlockGroups * Type::kScaleBytes + i;
-        scales[(at & ~1) * kPanel + 2 * column + at % 2] = block[Type::kScalesAt + i];
+        scales[ScaleBytes::offset(at, column)] = block[Type::kScalesAt + i];
       }
       uint8_t own[kGroupInputs];
       for (int half = 0; half < kGroupInputs; half += 16)  // so that the compiler vectorizes it

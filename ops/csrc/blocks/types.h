@@ -41,13 +41,18 @@ inline Floats from_float16(Words bits) {
   return Floats(Words(value) | bits >> 15 << 31);
 }
 
-// The scale bytes of a chunk, for a vector of columns. They lie in pairs, [pair][column].
+// The scale bytes of a chunk, for a vector of columns. They lie in pairs, [pair][column], where a
+// word holds the pairs of the columns j and j + 16.
 struct ScaleBytes {
   const uint8_t* start;
+  int column;
 
+  static constexpr int offset(int at, int column) {
+    return (at & ~1) * kPanel + column % 16 * 4 + column / 16 * 2 + at % 2;
+  }
   Words pair(int at) const {
-    using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
-    return __builtin_convertvector(load<Narrow>(start + at * kPanel), Words);
+    const Words both = load<Words>(start + offset(at, column % 16));
+    return column < 16 ? both & 0xffff : both >> 16;
   }
   Words byte(int at) const { return pair(at & ~1) >> at % 2 * 8 & 255; }
   Floats float16(int at) const { return from_float16(pair(at)); }
