@@ -40,15 +40,21 @@ def read_header(file: BinaryIO) -> Header:
 def read_file(path: Path, key: str | None) -> Content | None:
     """None if it has another key. What is verified is our own copy, which no one can change."""
     with path.open("rb") as file:
-        header, buffers = read_header(file), []
+        header = read_header(file)
         if key not in (None, header.key):
             return None
-        for size, stored, digest in header.buffers:
-            buffers.append(region := reserve_pages(max(1, size), stored))
+        # Neighbours that are all reserved before any is written can share huge pages.
+        buffers = [_reserve(size or 1, stored) for size, stored, _ in header.buffers]
+        for region, (_, stored, digest) in zip(buffers, header.buffers, strict=True):
             file.readinto(part := memoryview(region)[:stored])
             if xxh3_128_hexdigest(part) != digest:
                 raise ValueError("it is damaged")
     return Content(header, buffers)
+
+
+def _reserve(size: int, stored: int) -> mmap.mmap:
+    is_full = size - stored < 4 * len(ZEROS)
+    return reserve_pages(size, size if is_full else stored)
 
 
 def _without_final_zeros(buffer: memoryview) -> memoryview:
