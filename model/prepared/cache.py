@@ -58,6 +58,7 @@ class PreparedCache:
     def __init__(self, settings: EngineConfig | None = None, role: str = "") -> None:
         self.folder = settings.cache_folder if settings else None
         self._ahead: Future[Content | None] | None = None
+        self._pieces_read: list[int] = []
         self._unsaved: dict[Path, Unsaved] = {}
         self._writer: threading.Thread | None = None
         if settings:
@@ -81,13 +82,14 @@ class PreparedCache:
         with suppress(OSError):
             path = self._path("weights") if self.folder else None
             if path and path.stat().st_size + IMPORT_BYTES < Machine().free_memory():
-                self._ahead = ThreadPoolExecutor(1, "read-ahead").submit(_read, path, None)
+                reader = ThreadPoolExecutor(1, "read-ahead")
+                self._ahead = reader.submit(_read, path, None, self._pieces_read.append)
         return self
 
     def bytes_read_ahead(self) -> int:
-        """Waits for them. The memory plan counts them as free, since it counts the weights."""
-        content = self._ahead and self._ahead.result()
-        return sum(stored for _, stored, _ in content.header.buffers) if content else 0
+        """So far. The memory plan counts them as free, since it counts the weights."""
+        has_failed = self._ahead and self._ahead.done() and not self._ahead.result()
+        return 0 if has_failed else sum(self._pieces_read)
 
     def remember(self, item: str, compute: Callable[..., Result], *inputs: Any) -> Result:
         """compute(*inputs), which must depend on nothing that their reprs do not show."""
@@ -161,9 +163,9 @@ class PreparedCache:
 NO_CACHE = PreparedCache()
 
 
-def _read(path: Path, key: str | None) -> Content | None:
+def _read(path: Path, key: str | None, count: Callable[[int], object] = int) -> Content | None:
     try:
-        return read_file(path, key)
+        return read_file(path, key, count)
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:

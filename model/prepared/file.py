@@ -1,17 +1,19 @@
 """One file of the cache: a header and some buffers, each with a checksum. This needs no torch."""
 
+import ctypes
 import json
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from xxhash import xxh3_128_digest, xxh3_128_hexdigest
+from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_hexdigest
 
 from corelm.ops.runtime.pages import reserve_pages
 
 DIGEST_BYTES, LENGTH_BYTES, MOST_HEADER_BYTES = 16, 4, 64 << 20
+PIECE_BYTES = 8 << 20
 ZEROS = bytes(1 << 14)
 
 
@@ -37,8 +39,11 @@ def read_header(file: BinaryIO) -> Header:
     return Header(*json.loads(text))
 
 
-def read_file(path: Path, key: str | None) -> Content | None:
-    """None if it has another key. What is verified is our own copy, which no one can change."""
+def read_file(path: Path, key: str | None, count: Callable[[int], object] = int) -> Content | None:
+    """None if it has another key. What is verified is our own copy, which no one can change.
+
+    `count` is told of each piece's bytes, once they take memory.
+    """
     with path.open("rb") as file:
         header = read_header(file)
         if key not in (None, header.key):
@@ -46,8 +51,12 @@ def read_file(path: Path, key: str | None) -> Content | None:
         # Neighbours that are all reserved before any is written can share huge pages.
         buffers = [_reserve(size or 1, stored) for size, stored, _ in header.buffers]
         for region, (_, stored, digest) in zip(buffers, header.buffers, strict=True):
-            file.readinto(part := memoryview(region)[:stored])
-            if xxh3_128_hexdigest(part) != digest:
+            checksum, whole = xxh3_128(), memoryview(region)[:stored]
+            for start in range(0, stored, PIECE_BYTES):
+                _touch(piece := whole[start : start + PIECE_BYTES])
+                count(file.readinto(piece))
+                checksum.update(piece)
+            if checksum.hexdigest() != digest:
                 raise ValueError("it is damaged")
     return Content(header, buffers)
 
@@ -55,6 +64,11 @@ def read_file(path: Path, key: str | None) -> Content | None:
 def _reserve(size: int, stored: int) -> mmap.mmap:
     is_full = size - stored < 4 * len(ZEROS)
     return reserve_pages(size, size if is_full else stored)
+
+
+def _touch(piece: memoryview) -> None:
+    """A page fault within a read holds a lock that the importing thread needs to map its memory."""
+    ctypes.memset((ctypes.c_char * len(piece)).from_buffer(piece), 0, len(piece))
 
 
 def _without_final_zeros(buffer: memoryview) -> memoryview:

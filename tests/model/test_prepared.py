@@ -227,7 +227,8 @@ def test_weights_that_were_read_ahead_are_not_counted_twice(tiny, start, kept):
     start(tiny)
     prepared = PreparedCache(EngineConfig(model=str(tiny), cache_dir=kept, enforce_eager=True))
     size = file_of(kept, "weights").stat().st_size
-    assert 0.9 * size < prepared.read_ahead().bytes_read_ahead() < size
+    prepared.read_ahead()._ahead.result()
+    assert 0.9 * size < prepared.bytes_read_ahead() < size
 
 
 def test_a_warm_start_needs_no_transformers_and_no_compiler(tiny, start, kept):
