@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
@@ -48,16 +49,17 @@ def start_seconds(command: list[str], route: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--runs", type=int, default=5)
+    about = "seconds before each run, in which a virtual machine's host may take free memory back"
+    parser.add_argument("--pause", type=float, default=0, help=about)
     flags, serve_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
         serve = [str(Path(sys.executable).with_name("serve")), *serve_flags, "--cache-dir"]
-        print(f"no cache   {start_seconds([*serve, 'none'], '/v1/completions'):.2f} s")
         print(f"cold       {(cold := start_seconds([*serve, folder], '/v1/completions')):.2f} s")
-        runs = [
-            (import_seconds(), *(start_seconds([*serve, folder], route) for route in REQUESTS))
-            for _ in range(flags.runs)
-        ]
-    torch, *warm = map(median, zip(*runs, strict=True))
+        timers = [import_seconds, *(partial(start_seconds, [*serve, folder], r) for r in REQUESTS)]
+        torch, *warm = (
+            median(time.sleep(flags.pause) or timer() for _ in range(flags.runs))
+            for timer in timers
+        )
     print(f"import     {torch:.2f} s")
     for route, taken in zip(REQUESTS, warm, strict=True):
         ratios = f"{taken / torch:.2f} imports, {taken / cold:.2f} of cold"
