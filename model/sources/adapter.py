@@ -1,6 +1,7 @@
 """A LoRA adapter over the source of its base model. Each tensor is merged as it is read."""
 
 import logging
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from corelm.configs.errors import StartError
 from corelm.model.sources import source_of
 from corelm.model.sources.base import FLOAT_TYPES, Source
 from corelm.model.sources.files import ModelFiles, file_stamps
+from corelm.model.sources.gguf.location import is_gguf
 from corelm.model.sources.lora import MERGE_YOURSELF, TOKEN_ROWS, Lora, LoraSettings, short_name
 from corelm.model.sources.safetensors import stated_quantization
 
@@ -19,7 +21,8 @@ logger = logging.getLogger(__name__)
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE_KEY = "base_model_name_or_path"
-NAME_THE_BASE = f"""with --hf-overrides '{{"{BASE_KEY}": "NAME"}}', or in {SETTINGS}"""
+BY_OVERRIDE = f"""with --hf-overrides '{{"{BASE_KEY}": "NAME"}}'"""
+NAME_THE_BASE = f"{BY_OVERRIDE}, or in {SETTINGS}"
 EMBEDDING, HEAD = TABLES = "embed_tokens", "lm_head"
 OTHER_TABLE = {EMBEDDING: HEAD, HEAD: EMBEDDING}
 
@@ -36,7 +39,7 @@ class AdapterSource(Source):
         if not (path := self._own_folder / WEIGHTS).exists():
             raise StartError(
                 f"{files.name} has {SETTINGS} but no {WEIGHTS}: save the adapter again with a "
-                f"current peft, or delete {SETTINGS} if the folder holds merged weights"
+                "current peft"
             )
         self._own_stamps = file_stamps([path])
         self.lora = Lora(path, self.settings)
@@ -46,7 +49,18 @@ class AdapterSource(Source):
 
     @staticmethod
     def claims(files: ModelFiles) -> bool:
-        return files.side_config(SETTINGS) is not None
+        """Weights beside an adapter often hold it already, and must not get it a second time."""
+        if files.side_config(SETTINGS) is None:
+            return False
+        if files.overrides.get(BASE_KEY) or not _has_whole_model(files):
+            return True
+        logger.warning(
+            "%s has full weights, so the adapter beside them is not applied. To apply it, name "
+            "its base %s.",
+            files.name,
+            BY_OVERRIDE,
+        )
+        return False
 
     def open(self, skipped: tuple[str, ...]) -> None:
         logger.info(
@@ -171,18 +185,15 @@ def _module(name: str) -> str:
     return short_name(name).rpartition(".")[0]
 
 
+def _has_whole_model(files: ModelFiles) -> bool:
+    return "config.json" in files.names and any(
+        fnmatch(name, "model*.safetensors") for name in files.names if "/" not in name
+    )
+
+
 def _find_base(files: ModelFiles, settings: LoraSettings) -> Source:
     named = files.overrides.get(BASE_KEY)
-    has_weights = files.is_local and any(files.path.glob("model*.safetensors"))
-    if has_weights and not named and (files.path / "config.json").exists():
-        logger.warning(
-            "The adapter in %s is merged into the weights beside it, as transformers does. If "
-            "they hold it already, delete %s.",
-            files.name,
-            SETTINGS,
-        )
-        base = files
-    elif name := named or settings.base_model_name_or_path:
+    if name := named or settings.base_model_name_or_path:
         is_folder = ModelFiles(str(name)).is_local
         revision = None if named or is_folder else settings.revision
         base = ModelFiles(str(name), revision, files.download_dir)
@@ -192,8 +203,10 @@ def _find_base(files: ModelFiles, settings: LoraSettings) -> Source:
     if base.is_local and not base.path.exists():
         raise StartError(f"{about} is not on this machine: name it {NAME_THE_BASE}")
     try:
-        method = stated_quantization(base).get("quant_method")
-        is_adapter = base is not files and AdapterSource.claims(base)
+        if is_gguf(base):
+            raise StartError("no adapter is merged into a GGUF file, so use its safetensors")
+        is_adapter = base.side_config(SETTINGS) is not None and not _has_whole_model(base)
+        method = None if is_adapter else stated_quantization(base).get("quant_method")
         source = None if method or is_adapter else source_of(base, but=AdapterSource)
     except StartError as error:
         raise StartError(f"{about}: {error}. Or name another {NAME_THE_BASE}") from error

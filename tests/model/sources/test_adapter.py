@@ -19,6 +19,7 @@ from tests.checkpoints import (
     thinking_tokenizer,
     write_tiny,
 )
+from tests.ggufs import write_gguf
 from tests.oracle import our_logprobs, transformers_logprobs
 
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
@@ -167,13 +168,25 @@ def test_an_adapter_on_the_hub_finds_its_base_there(adapter, tmp_path, monkeypat
         (repository / "refs/main").write_text("a" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     adapter.assert_is_served(start("some/adapter", download_dir=str(tmp_path / "hub")))
+    shutil.copytree(adapter.folder, repository / "snapshots" / ("a" * 40), dirs_exist_ok=True)
+    whole = start("some/base", download_dir=str(tmp_path / "hub"))
+    assert torch.equal(our_logprobs(whole, WINDOWS), our_logprobs(start(adapter.base), WINDOWS))
 
 
-def test_an_adapter_beside_full_weights_is_merged_into_them(adapter):
-    folder = adapter.lora(Q).save(**{BASE: "/trainer/model"})
-    adapter.assert_is_served(start(shutil.copytree(adapter.base, folder, dirs_exist_ok=True)))
+def test_full_weights_get_the_adapter_beside_them_only_if_asked(adapter, caplog):
+    folder = shutil.copytree(adapter.base, adapter.lora(Q).save(), dirs_exist_ok=True)
+    assert torch.equal(*(our_logprobs(start(each), WINDOWS) for each in (adapter.base, folder)))
+    assert "adapter beside them is not applied" in caplog.text
+    adapter.assert_is_served(start(folder, hf_overrides={BASE: str(folder)}))
     (folder / "adapter_model.safetensors").unlink()
-    assert "delete adapter_config.json" in refusal(folder)
+    assert "no adapter_model.safetensors" in refusal(folder, hf_overrides={BASE: str(folder)})
+
+
+def test_a_base_that_is_an_adapter_or_a_gguf_file_is_named(adapter, tmp_path):
+    folder = adapter.lora(Q).save()
+    assert "is an adapter too" in refusal(folder, hf_overrides={BASE: str(folder)})
+    path = write_gguf(adapter.base, tmp_path / "base.gguf")
+    assert "merged into a GGUF file" in refusal(folder, hf_overrides={BASE: str(path)})
 
 
 @pytest.mark.parametrize(
