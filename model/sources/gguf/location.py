@@ -10,7 +10,7 @@ from corelm.model.sources.files import ModelFiles
 from corelm.model.sources.gguf.header import MAGIC
 
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
-TAGGED = re.compile(r"(.*/[^/:]+):([\w./-]+)")
+TAGGED = re.compile(r"(.+):([\w./-]+)")
 NO_MODEL = re.compile(r"mmproj|imatrix\.gguf$|^(imatrix|mtp)[-_.]", re.IGNORECASE)
 TAG = re.compile(r"(UD-)?(?<![a-z0-9])([IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)", re.IGNORECASE)
 DEFAULT_TAG = "Q4_K_M"
@@ -19,9 +19,10 @@ DEFAULT_TAG = "Q4_K_M"
 def split_tag(name: str) -> tuple[str, str]:
     """OWNER/REPO:TAG or FOLDER:TAG. Any other name has an empty tag."""
     match = None if os.access(Path(name).expanduser(), os.F_OK) else TAGGED.fullmatch(name)
-    if not match or "//" in name:
+    if not match or "://" in name:
         return name, ""
-    return match[1], match[2]
+    is_place = "/" in match[1] or os.access(Path(match[1]).expanduser(), os.F_OK)
+    return (match[1], match[2]) if is_place else (name, "")
 
 
 def is_gguf(files: ModelFiles) -> bool:

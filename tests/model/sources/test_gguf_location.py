@@ -9,7 +9,7 @@ from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
 from corelm.model.sources import find_source
 from corelm.model.sources.files import ModelFiles
-from corelm.model.sources.gguf.location import find_parts
+from corelm.model.sources.gguf.location import find_parts, split_tag
 from tests.checkpoints import eager, random_tokens
 from tests.ggufs import write_gguf
 from tests.model.load.test_hub import hub, local_hub  # noqa: F401  (fixtures)
@@ -54,6 +54,15 @@ def test_a_tag_names_one_model(tmp_path):
     fill(tmp_path, ["other-Q4_K_M.gguf"])
     with pytest.raises(StartError, match=r"several files.*other-Q4_K_M"):
         found(str(tmp_path))
+
+
+def test_a_folder_takes_a_tag_however_it_is_spelled(tmp_path, monkeypatch):
+    fill(tmp_path, ["models/m-Q8_0.gguf", "models/m-f16.gguf"])
+    monkeypatch.chdir(tmp_path)
+    for folder in ("models", "models/", "./models", f"{tmp_path}//models/", "."):
+        assert found(f"{folder}:F16") == ["models/m-f16.gguf"]
+    for name in ("llama3:8b", "https://example.com:80/model"):
+        assert split_tag(name) == (name, "")
 
 
 def test_only_the_tagged_file_is_downloaded(local_hub, tmp_path, monkeypatch):  # noqa: F811
