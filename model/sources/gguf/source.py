@@ -123,7 +123,9 @@ class GGUFSource(Source):
         gate_up, down = expert_shapes(name, index, *shape[1:])
         if self._has_blocks(gate_up | down):
             return [self._block_weight(gate_up), self._block_weight(down)]
-        return [self.stack(gate_up), self.stack(down)]
+        matrices = self.stack(gate_up), self.stack(down)
+        dtype = torch.promote_types(*(matrix.dtype for matrix in matrices))
+        return [self._plain(matrix.to(dtype)) for matrix in matrices]
 
     def _has_blocks(self, shapes: Shapes) -> bool:
         return any(self.types.get(name, "F32") not in FLOATS for name in shapes)

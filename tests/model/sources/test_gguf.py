@@ -127,6 +127,23 @@ def test_blocks_are_put_in_order(tmp_path, family, sizes):
     assert passes_check(path)
 
 
+def test_float16_experts_beside_blocks_are_not_rounded(tmp_path):
+    folder = write_tiny(tmp_path / "original", "qwen3_moe", moe_intermediate_size=32, **IN_BLOCKS)
+
+    def kind(name):
+        if name == "blk.1.ffn_down_exps.weight":
+            return Type.BF16
+        return Type.F16 if "_exps" in name else Type.Q8_0
+
+    def edit(tensors):  # to a value that bfloat16 lacks
+        tensors["blk.0.ffn_down_exps.weight"][0, 0, 0] = 1 + 2**-10
+        tensors["blk.1.ffn_gate_exps.weight"][0, 0, 0] = 1 + 2**-10
+
+    path = write_gguf(folder, tmp_path / "m.gguf", kind, edit=edit)
+    assert sum(matrix[0, 0].item() == 1 + 2**-10 for matrix in matrices(path)) == 2
+    assert passes_check(path)
+
+
 def with_blocks(kinds):
     def edit(tensors):
         for name, kind in kinds.items():
