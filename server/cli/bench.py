@@ -25,6 +25,7 @@ def main(argv: Sequence[str]) -> None:
     from corelm.server.engine.engine import Engine
 
     bench = Bench(Engine(engine_config(flags), may_pin=True))
+    bench.engine.prepared.finish()  # else the writing would be timed too
     if flags.sweep_threads is not None:
         for line in bench.sweep(flags.sweep_threads, flags.clients):
             print(line, flush=True)

@@ -4,16 +4,19 @@ import io
 import json
 import math
 import re
+import time
 
 import pytest
 
 from corelm import StartError
+from corelm.model.prepared.cache import PreparedCache
 from corelm.ops.activation import SiluAndMul
 from corelm.ops.attention import PagedAttention
 from corelm.ops.linear import Linear
 from corelm.ops.norms import RMSNorm
 from corelm.ops.rotary import RotaryEmbedding
 from corelm.server.cli import bench, chat, check
+from corelm.server.cli.workloads import Bench
 from tests.checkpoints import edit_weights
 from tests.faults import plant
 from tests.servers import free_port
@@ -96,6 +99,14 @@ def test_bench_prints_each_figure(tiny, capsys):
     output = capsys.readouterr().out
     assert all(float(speed) > 0 for speed in re.findall(r"([\d.]+) tokens/s", output))
     assert output.count("tokens/s") == 7 and "Decode after 300 tokens" in output
+
+
+def test_bench_does_not_time_the_writing_of_the_cache(tiny, tmp_path, monkeypatch, capsys):
+    write = PreparedCache._write_all
+    monkeypatch.setattr(PreparedCache, "_write_all", lambda own: time.sleep(0.3) or write(own))
+    monkeypatch.setattr(Bench, "run", lambda *_: [(f.name, "") for f in tmp_path.iterdir()])
+    bench.main([str(tiny), "--enforce-eager", "--cache-dir", str(tmp_path)])
+    assert ".weights.prepared" in capsys.readouterr().out
 
 
 def test_bench_sweeps_the_threads(tiny, capsys):
