@@ -5,6 +5,7 @@ Whether it may be used depends only on its key: the hash of our code, of the lib
 and of all that the result was made from.
 """
 
+import errno
 import logging
 import os
 import re
@@ -62,12 +63,11 @@ class PreparedCache:
         self._unsaved: dict[Path, Unsaved] = {}
         self._writer: threading.Thread | None = None
         if settings:
-            model = Path(settings.model).expanduser()
-            name = str(model.resolve()) if os.access(model, os.F_OK) else settings.model
+            name = full_name(settings.model)
             flags, defaults = asdict(settings), asdict(EngineConfig(model=name))
             given = {key: flags[key] for key in NAMING_FLAGS if flags[key] != defaults[key]}
             self._label = " ".join([role, name, *(f"{k}={v}" for k, v in given.items())]).strip()
-            readable = re.sub(r"[^\w.]", "-", model.name, flags=re.ASCII)[-40:]
+            readable = re.sub(r"[^\w.]", "-", Path(name).name, flags=re.ASCII)[-40:]
             self._name = f"{readable}-{_hash(self._label, Machine().cpu_features())[:16]}"
             self._most_bytes = settings.cache_size
 
@@ -147,6 +147,9 @@ class PreparedCache:
                     file.writelines(self._paced(parts))
             except OSError as error:
                 logger.info("%s is not saved, so the next start is slower: %s.", path, error)
+                if isinstance(error, TimeoutError | PermissionError) or error.errno == errno.EROFS:
+                    break  # the others would meet the same, and a stop would wait for each
+        self._unsaved.clear()
         self._must_wait = bool  # it refers to the engine
 
     def _paced(self, buffers: list[memoryview]) -> Iterator[memoryview]:
@@ -161,6 +164,12 @@ class PreparedCache:
 
 
 NO_CACHE = PreparedCache()
+
+
+def full_name(model: str) -> str:
+    """As a label has it: a path is made absolute, and a name on the hub stays."""
+    path = Path(model).expanduser()
+    return str(path.resolve()) if os.access(path, os.F_OK) else model
 
 
 def _read(path: Path, key: str | None, count: Callable[[int], object] = int) -> Content | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB
+from corelm.model.prepared.cache import full_name
 from corelm.model.prepared.file import read_header
 from corelm.model.prepared.folder import cache_files
 from corelm.server.cli.flags import Parser
@@ -27,7 +28,9 @@ def main(argv: Sequence[str]) -> None:
         print("The cache is off. Name a folder with --cache-dir.")
         return
     files = {path: (_label(path), stat) for path, stat in cache_files(folder).items()}
-    files = {path: about for path, about in files.items() if (flags.model or "") in about[0]}
+    wanted = flags.model or ""
+    names = wanted, full_name(wanted)
+    files = {path: own for path, own in files.items() if any(name in own[0] for name in names)}
     total = sum(stat.st_size for _, stat in files.values()) / MIB
     if flags.action == "clear":
         try:

@@ -213,6 +213,18 @@ def test_writers_at_once_leave_whole_files(kept):
     assert all(p.recall("weights").unique().tolist() == [ord(name)] for name, p in writers)
 
 
+def test_a_writer_that_keeps_the_lock_is_awaited_once(kept, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "corelm")
+    monkeypatch.setattr(folder, "LOCK_SECONDS", 0.05)
+    prepared = PreparedCache(EngineConfig(model="a", cache_dir=kept))
+    for item in ("weights", "config", "check"):
+        prepared.keep(item, item)
+    with folder.new_file(kept / "other.prepared", 0, 1):
+        prepared.save(bool)
+        prepared.finish()
+    assert caplog.text.count("is not saved") == 1 and not prepared._unsaved
+
+
 def test_nothing_is_written_while_the_first_answer_is_due(kept):
     is_due = [True]
     prepared = store(kept, "a", must_wait=lambda: is_due)
@@ -240,7 +252,7 @@ assert not {{"transformers", "huggingface_hub", "torch._dynamo"}} & sys.modules.
     subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"PATH": ""})
 
 
-def test_the_command_lists_and_clears(tiny, tmp_path, start, kept, capsys):
+def test_the_command_lists_and_clears(tiny, tmp_path, start, kept, capsys, monkeypatch):
     other = shutil.copytree(tiny, tmp_path / "other")
     start(tiny, quantization="int8"), start(other)
     (own := kept / "notes.txt").touch()
@@ -250,7 +262,9 @@ def test_the_command_lists_and_clears(tiny, tmp_path, start, kept, capsys):
         return capsys.readouterr().out
 
     assert f"{tiny} quantization=int8" in printed() and str(other) in printed("list")
-    assert "Deleted" in printed("clear", str(other))
+    monkeypatch.chdir(tmp_path)
+    assert str(other) in printed("list", "othe") and str(tiny) not in printed("list", "./other")
+    assert "Deleted" in printed("clear", "./other/")
     assert str(other) not in printed() and not start(tiny, quantization="int8")[1]
     printed("clear")
     assert own.exists() and not [*kept.glob("*.prepared")]
