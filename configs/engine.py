@@ -106,7 +106,8 @@ class EngineConfig:
     def cache_folder(self) -> Path | None:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "corelm")
         name = str(self.cache_dir or os.environ.get("CORELM_CACHE_DIR") or usual)
-        return None if name.lower() == "none" else Path(os.path.expanduser(name)).absolute()  # noqa: PTH111  (it works without a home)
+        name = os.path.expanduser(name)  # noqa: PTH111  (with no home, it leaves the ~)
+        return None if name.lower() == "none" or name[0] == "~" else Path(name).absolute()
 
     @property
     def is_compiled(self) -> bool:

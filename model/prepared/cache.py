@@ -195,3 +195,6 @@ def _code_version() -> str:
         for path in sorted(path for part in parts for path in root.glob(part)):
             digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+_code_version()  # now, since an upgrade could replace the files of a program that is running

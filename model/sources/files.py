@@ -4,9 +4,12 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from xxhash import xxh3_128_hexdigest
 
 from corelm.configs.errors import StartError, first_line
 
@@ -151,14 +154,25 @@ def _list_readable(folder: Path, wanted: Sequence[str]) -> list[Path]:
     return paths
 
 
-def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+def file_stamps(paths: Iterable[Path]) -> list[tuple[object, ...]]:
     """Any later write changes these, even one that puts the time of modification back."""
-    stats = {path.resolve(): path.stat() for path in paths if path.exists()}
+    stats = {path.resolve(): path.stat() for path in paths if path.is_file()}
     for stat in stats.values():
         # A write within the same tick of the file system's clock would not show.
         tick = 0.02 if stat.st_ctime_ns % 10**9 else 2
         time.sleep(min(tick, max(0, stat.st_ctime + tick - time.time())))
-    return [(str(path), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()]
+    return [
+        (str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, _sample(path, stat.st_size))
+        for path, stat in stats.items()
+    ]
+
+
+def _sample(path: Path, size: int) -> str:
+    """A hash of pieces from all over it. A read-only image may give every file the same times."""
+    with suppress(OSError), path.open("rb") as file:  # its reader will report the error
+        pieces = (os.pread(file.fileno(), 4096, size * place // 64) for place in range(64))
+        return xxh3_128_hexdigest(b"".join(pieces))
+    return ""
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from corelm.configs.machine import Machine
 from corelm.model import restore
 from corelm.model.prepared import cache, folder
 from corelm.model.prepared.cache import PreparedCache
+from corelm.model.sources.files import file_stamps
 from corelm.ops.norms import RMSNorm
 from corelm.ops.runtime import memory
 from corelm.server.cli.main import main
@@ -268,3 +269,13 @@ def test_the_command_lists_and_clears(tiny, tmp_path, start, kept, capsys, monke
     assert str(other) not in printed() and not start(tiny, quantization="int8")[1]
     printed("clear")
     assert own.exists() and not [*kept.glob("*.prepared")]
+
+
+def test_files_with_fixed_times_are_told_apart(tiny_copy):
+    [before] = file_stamps([path := tiny_copy / "model.safetensors"])
+    overwrite_in_place(tiny_copy)
+    assert before[-1] != file_stamps([path])[0][-1]
+
+
+def test_without_a_home_there_is_no_cache():
+    assert EngineConfig(model="", cache_dir="~no-such-user/cache").cache_folder is None
