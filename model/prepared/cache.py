@@ -47,6 +47,12 @@ IMPORT_BYTES = 768 * MIB  # what the start takes while the weights are read ahea
 WAIT_SECONDS = 0.05
 
 
+def full_name(model: str) -> str:
+    """As a label has it: a path is made absolute, and a name on the hub stays."""
+    path = Path(model).expanduser()
+    return str(path.resolve()) if os.access(path, os.F_OK) else model
+
+
 class Unsaved(NamedTuple):
     label: str
     key: str
@@ -164,12 +170,6 @@ class PreparedCache:
 
 
 NO_CACHE = PreparedCache()
-
-
-def full_name(model: str) -> str:
-    """As a label has it: a path is made absolute, and a name on the hub stays."""
-    path = Path(model).expanduser()
-    return str(path.resolve()) if os.access(path, os.F_OK) else model
 
 
 def _read(path: Path, key: str | None, count: Callable[[int], object] = int) -> Content | None:
