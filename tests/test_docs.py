@@ -188,7 +188,7 @@ def test_variables_and_other_names_are_in_the_source():
 
 
 def test_files_and_links_exist():
-    folders = "benchmarks", "configs", "model", "ops", "server", "src", "tests"
+    folders = "benchmarks", "configs", "model", "ops", "scripts", "server", "src", "tests"
     files = "".join(f"{path}\n" for folder in folders for path in (ROOT / folder).rglob("*"))
     for page, text in PAGES.items():
         for name in re.findall(r"`([\w/]+\.(?:py|cpp|h))`", text):
