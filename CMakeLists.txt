@@ -5,6 +5,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(OpenMP REQUIRED)
 
+set(ONLY_LEVEL "" CACHE STRING "The one instruction set that will be built, if there is only one")
 set(OPTIONS -ffp-contract=off -fno-math-errno -Wall)  # contraction would vary a sum's bits
 
 # One module for each instruction set, from the same sources. ops/runtime/isa.py picks one at run time.
@@ -12,6 +13,9 @@ set(OPTIONS -ffp-contract=off -fno-math-errno -Wall)  # contraction would vary a
 # A level takes the compiled folders in SHARES from its BASE, where they would come out the same.
 function(add_kernels isa)
   cmake_parse_arguments(LEVEL "" "BASE" "SHARES;FLAGS" ${ARGN})
+  if(isa STREQUAL ONLY_LEVEL)  # each level that it shares with would need a precompiled header
+    set(LEVEL_SHARES "")
+  endif()
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ops/csrc/*.cpp)
   list(FILTER sources EXCLUDE REGEX "runtime/module.cpp$")
   foreach(source ${sources})
@@ -69,3 +73,4 @@ endif()
 
 # All modules share nanobind's library. As one unit, it parses its headers once, not eleven times.
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(nanobind-static PRIVATE -O1)  # it is no hot path, and compiles sooner

@@ -97,7 +97,7 @@ configure = $(IN_VENV) cmake -S . -B $(@D) -G Ninja --log-level WARNING -DCMAKE_
 # After a change every level is removed, so that one which is not rebuilt cannot be loaded.
 $(BUILD)/kernels/.current: $(VENV)/.tools CMakeLists.txt $(CSRC)
 	rm -f src/corelm/_kernels_*.so
-	@$(call configure,src/corelm)
+	@$(call configure,src/corelm) -DONLY_LEVEL='$(if $(filter native,$(LEVELS)),$(NATIVE))'
 	@touch $@
 
 kernels: $(BUILD)/kernels/.current

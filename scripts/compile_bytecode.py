@@ -12,11 +12,13 @@ from functools import partial
 from multiprocessing import Pool
 from pathlib import Path
 
-# Nearly half of the installed source, which no start imports. tests/test_install.py checks that.
+# Most of the installed source, which only compiling imports, or nothing. Compiled code is cached,
+# so that happens once. tests/test_install.py checks that a start imports none of it.
 NOT_IMPORTED = re.compile(
     r"""
     .*/tests/
-    | pygments/lexers/
+    | pygments/lexers/ | sympy/ | mpmath/ | networkx/ | setuptools/
+    | torch/(_inductor|_dynamo|onnx)/
     | torch/testing/_internal/(?!common_dtype|logging_tensor|.*(__init__|fake_pg))
     | transformers/models/(?!auto/)\w+/(?!__init__|configuration_|tokenization_)
     """,

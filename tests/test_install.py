@@ -38,14 +38,13 @@ PROGRAM = """
 import sys
 import corelm.server.api.server
 from corelm import LLM
-LLM(sys.argv[1], enforce_eager=sys.argv[2] == "eager").chat([{"role": "user", "content": "Hi"}])
+LLM(sys.argv[1], enforce_eager=True).chat([{"role": "user", "content": "Hi"}])
 print(*(vars(module).get("__file__") for module in list(sys.modules.values())), sep="\\n")
 """
 
 
-@pytest.mark.parametrize("mode", ["eager", pytest.param("compiled", marks=pytest.mark.long)])
-def test_what_a_start_imports_gets_bytecode(tiny, mode):
-    files = subprocess.check_output([sys.executable, "-c", PROGRAM, tiny, mode], text=True)
+def test_what_a_start_imports_gets_bytecode(tiny):
+    files = subprocess.check_output([sys.executable, "-c", PROGRAM, tiny], text=True)
     installed = [file.partition("/site-packages/")[2] for file in files.splitlines()]
     assert "torch/__init__.py" in installed
     assert list(filter(NOT_IMPORTED.match, installed)) == []
