@@ -10,7 +10,8 @@ CSRC = Path("ops/csrc").resolve()
 MAY_ALSO_INCLUDE = {
     "quantized": {"matmul"},
     "attention": {"matmul", "quantized"},
-    "codebook": {"matmul", "quantized"},
+    "blocks": {"head", "matmul", "quantized"},
+    "codebook": {"head", "matmul", "quantized"},
     "experts": {"matmul"},
     "head": {"matmul", "quantized"},
 }

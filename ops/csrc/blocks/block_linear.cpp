@@ -218,7 +218,7 @@ void multiply_codes(const ChunkProduct& chunk) {
 
 // What a segment's type decides.
 struct Routines {
-  void (*read_scales)(ChunkScales&, const uint8_t*);
+  ScaleReader read_scales;
   void (*multiply)(const ChunkProduct&);
   Bytes table;
 };
@@ -234,7 +234,7 @@ class BlockMatrix : public Matrix {
     require(!order_ || order.width() == inputs, "blocks: the order must have every input");
     for (const Segment& segment : segments_)
       with_block_type(segment.type, [&]<class Type>() {
-        static const Routines own{read_scales<Type>, multiply_codes<typename Type::Codes>,
+        static const Routines own{scale_reader(Type::kId), multiply_codes<typename Type::Codes>,
                                   level_table<Type>()};
         routines_.push_back(&own);
       });

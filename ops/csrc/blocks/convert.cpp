@@ -5,6 +5,20 @@
 
 namespace {
 
+template <class Type>
+__attribute__((flatten)) void read_scales(ChunkScales& scales, const uint8_t* side) {
+#pragma GCC unroll 4
+  for (int v = 0; v < kPanelVectors; v++) {
+    Scales own[kChunkGroups];  // a store could change `side`, for all that the compiler knows
+    UNROLLED_FOR (int group = 0; group < kChunkGroups; group++)
+      own[group] = Type::scales({side, v * kLanes}, group);
+    UNROLLED_FOR (int group = 0; group < kChunkGroups; group++) {
+      scales.of[group][v].first = own[group].first;
+      if (Type::Codes::kSecond != Second::kNone) scales.of[group][v].second = own[group].second;
+    }
+  }
+}
+
 // Deals `Width` bits of each of a group's codes, from bit `low`, to one word in each of some units.
 template <int Width>
 void put_fields(const uint8_t* codes, int low, const auto& unit_at) {
@@ -48,20 +62,20 @@ void pack_column(uint8_t* codes, int64_t stride, uint8_t* side, const Segment& s
   }
 }
 
-template <class Type>
+template <class Codes>
 void read_row(float* row, int64_t inputs, Streams<kCodeStreams> codes, const uint8_t* side,
-              const Segment& segment, int64_t id) {
-  using Codes = typename Type::Codes;
+              const Segment& segment, Bytes table, int64_t id) {
   const int64_t panel = id / kPanel;
   const int vector = id % kPanel / kLanes, lane = id % kLanes;
   for (int64_t chunk = 0, input = 0; input < inputs; chunk++) {
     const uint8_t* own_side = side + segment.side_at(panel, chunk);
     ChunkScales scales;
-    read_scales<Type>(scales, own_side);
+    scale_reader(segment.type)(scales, own_side);
     GroupReader<Codes> reader{{codes.next + segment.codes_at(panel, chunk), codes.stride},
                               own_side + segment.scale_bytes,
-                              level_table<Type>()};
+                              table};
     for (int group = 0; group < segment.groups_in(chunk); group++, reader.next())
+#pragma GCC unroll 1
       for (int slice = 0; slice < kGroupSlices; slice++) {
         const uint32_t levels = Words(reader(slice, vector))[lane];
         const Scales& own = scales.of[group][vector];
@@ -77,6 +91,12 @@ void read_row(float* row, int64_t inputs, Streams<kCodeStreams> codes, const uin
 }
 
 }  // namespace
+
+ScaleReader scale_reader(int type) {
+  ScaleReader reader = nullptr;
+  with_block_type(type, [&]<class Type>() { reader = read_scales<Type>; });
+  return reader;
+}
 
 int64_t block_stream_bytes(const Tensor& segments) {
   return stream_stride(BlockLayout(segments).code_bytes);
@@ -120,7 +140,8 @@ void block_rows(const Output& out, const Tensor& codes, const Tensor& side, cons
     const Segment& own =
         std::ranges::upper_bound(layout.segments, id[i], {}, &Segment::first_row)[-1];
     with_block_type(own.type, [&]<class Type>() {
-      read_row<Type>(rows + i * layout.inputs, layout.inputs, streams, side_bytes, own, id[i]);
+      read_row<typename Type::Codes>(rows + i * layout.inputs, layout.inputs, streams, side_bytes,
+                                     own, level_table<Type>(), id[i]);
     });
   });
 }

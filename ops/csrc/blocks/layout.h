@@ -27,19 +27,8 @@ struct ChunkScales {
 };
 
 // Decodes the scales of a chunk of a panel. Those past the matrix's last group mean nothing.
-template <class Type>
-__attribute__((flatten)) void read_scales(ChunkScales& scales, const uint8_t* side) {
-#pragma GCC unroll 4
-  for (int v = 0; v < kPanelVectors; v++) {
-    Scales own[kChunkGroups];  // a store could change `side`, for all that the compiler knows
-    UNROLLED_FOR (int group = 0; group < kChunkGroups; group++)
-      own[group] = Type::scales({side, v * kLanes}, group);
-    UNROLLED_FOR (int group = 0; group < kChunkGroups; group++) {
-      scales.of[group][v].first = own[group].first;
-      if (Type::Codes::kSecond != Second::kNone) scales.of[group][v].second = own[group].second;
-    }
-  }
-}
+using ScaleReader = void (*)(ChunkScales& scales, const uint8_t* side);
+ScaleReader scale_reader(int type);
 
 struct Segment {
   int type, bits, scale_bytes;  // those of a chunk of a panel
