@@ -109,7 +109,7 @@ class SizeEstimator:
         joins_stream = op.outputs == self.hidden_size and not isinstance(op, FusedLinear)
         if joins_stream:
             return torch.ones(op.outputs)
-        slices = torch.arange(op.outputs).split(max(1, SLICE // op.inputs))
+        slices = torch.arange(op.outputs).int().split(max(1, SLICE // op.inputs))
         powers = torch.cat([output_sizes(op.weight.rows(ids), sizes) for ids in slices]).square()
         return (powers + op.bias.square() if len(op.bias) else powers).sqrt()
 
