@@ -42,7 +42,7 @@ class TextCheck:
             self._theirs = load_pretrained(folder)
         else:
             self._theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if getattr(self._ours.backend, "fix_mistral_regex", False):  # as its warning advises
+        if self._ours.spec.has_mended_split:  # as its warning advises
             self._theirs = AutoTokenizer.from_pretrained(folder, fix_mistral_regex=True)
         if not self._theirs.chat_template and (path := folder / "chat_template.json").exists():
             self._theirs.chat_template = read_json(path).get("chat_template")  # the processor's

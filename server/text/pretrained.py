@@ -23,6 +23,7 @@ def read_spec(folder: Path) -> TokenizerSpec:
         return TokenizerSpec(
             backend=pretrained.backend_tokenizer.to_str(),
             splits_special_tokens=pretrained.split_special_tokens,
+            has_mended_split=getattr(pretrained.backend_tokenizer, "fix_mistral_regex", False),
             class_name=type(pretrained).__name__,
             templates=templates if isinstance(templates, dict) else {"default": templates},
             named_tokens=pretrained.special_tokens_map,

@@ -8,6 +8,7 @@ from typing import Any
 class TokenizerSpec:
     backend: str  # as in tokenizer.json
     splits_special_tokens: bool
+    has_mended_split: bool  # Mistral's, as transformers advises
     class_name: str
     templates: dict[str, str]  # for chat, by name
     named_tokens: dict[str, Any]  # such as bos_token, for templates

@@ -113,7 +113,7 @@ def test_a_merge_without_its_stop_token_ends_where_its_template_ends_a_turn(tmp_
             "chat.template.ChatTemplate._escaped",
             lambda _, turn: turn | {"content": "a"},
         ),
-        ("tokenizer", "text.tokenizer._class_config", lambda _: transformers.Qwen3_5TextConfig()),
+        ("tokenizer", "text.pretrained._class_config", lambda _: transformers.Qwen3_5TextConfig()),
         ("stop tokens", "engine.validation.eos_token_ids", lambda *_: ()),
     ],
 )
