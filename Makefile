@@ -124,7 +124,7 @@ EMULATED ?= neon_i8mm amx_model
 emulated-kernels: $(addprefix build/emulated/,$(EMULATED))
 
 emulate: dev emulated-kernels
-	$(BIN)/pytest $(or $(TESTS),tests/ops/test_formats_at_start.py) \
+	$(BIN)/pytest $(or $(TESTS),tests/ops/test_formats_at_start.py tests/ops/formats/test_blocks.py) \
 		--emulate $(addprefix build/emulated/,$(EMULATED))
 
 CXX_neon := aarch64-linux-gnu-g++ -static
