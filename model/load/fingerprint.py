@@ -7,7 +7,7 @@ from corelm.configs.chat import ChatConfig
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import MIB
 from corelm.model.sources import find_source, tokenizer_folder
-from corelm.model.sources.files import small_files
+from corelm.model.sources.files import small_files, spread_pieces
 
 SAMPLES, SAMPLE_BYTES = 1024, 256  # from each file of weights; training changes nearly every byte
 MOST_TEXT_BYTES = 64 * MIB  # of any other file; so much holds the header of a GGUF file
@@ -26,9 +26,5 @@ def model_fingerprint(settings: EngineConfig, chat: ChatConfig | None = None) ->
             with path.open("rb") as text:
                 digest.update(text.read(MOST_TEXT_BYTES))
     for path in source.weight_paths():
-        size = path.stat().st_size
-        with path.open("rb", buffering=0) as file:
-            for sample in range(SAMPLES):
-                file.seek(size * sample // SAMPLES)
-                digest.update(file.read(SAMPLE_BYTES))
+        digest.update(spread_pieces(path, SAMPLES, SAMPLE_BYTES))
     return digest.hexdigest()

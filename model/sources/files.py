@@ -162,17 +162,23 @@ def file_stamps(paths: Iterable[Path]) -> list[tuple[object, ...]]:
         tick = 0.02 if stat.st_ctime_ns % 10**9 else 2
         time.sleep(min(tick, max(0, stat.st_ctime + tick - time.time())))
     return [
-        (str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, _sample(path, stat.st_size))
+        (str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, _sample(path))
         for path, stat in stats.items()
     ]
 
 
-def _sample(path: Path, size: int) -> str:
+def _sample(path: Path) -> str:
     """A hash of pieces from all over it. A read-only image may give every file the same times."""
-    with suppress(OSError), path.open("rb") as file:  # its reader will report the error
-        pieces = (os.pread(file.fileno(), 4096, size * place // 64) for place in range(64))
-        return xxh3_128_hexdigest(b"".join(pieces))
+    with suppress(OSError):  # its reader will report the error
+        return xxh3_128_hexdigest(spread_pieces(path, 64, 4096))
     return ""
+
+
+def spread_pieces(path: Path, count: int, length: int) -> bytes:
+    """`count` pieces of a file, evenly spaced from its start."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        return b"".join(os.pread(file.fileno(), length, size * i // count) for i in range(count))
 
 
 def read_json(path: Path) -> dict[str, Any]:
