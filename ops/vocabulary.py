@@ -7,7 +7,7 @@ from torch import Tensor
 
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
-from corelm.ops.formats.weight import Weight
+from corelm.ops.formats.weight import Weight, unpack_bitmask
 from corelm.ops.layer import Layer
 from corelm.ops.sampler import TokenSampler
 
@@ -85,7 +85,6 @@ class VocabHead(CustomOp):
         if not top_k:
             return logits, self.all_ids.expand(logits.shape)
         if len(allowed):
-            is_allowed = allowed[:, self.all_ids // 32] >> self.all_ids % 32 & 1
-            logits = logits.masked_fill(is_allowed == 0, -math.inf)
+            logits = logits.masked_fill(~unpack_bitmask(allowed, self.vocab_size), -math.inf)
         logits, ids = logits.sort(dim=1, descending=True, stable=True)
         return logits[:, :top_k], ids[:, :top_k].int()

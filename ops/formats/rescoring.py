@@ -11,18 +11,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from corelm.configs.ops import Rescoring
-
-PANEL = 32
+from corelm.ops.formats.codebook import PANEL
+from corelm.ops.formats.weight import unpack_bitmask
 
 
 def chosen_tokens(logits: Tensor, wanted: Tensor, required: Tensor, rule: Rescoring) -> Tensor:
     """A mask like `logits`. `wanted` and `required` are bitmasks, or empty."""
-    is_chosen, ids = _is_among_best(logits, rule), torch.arange(logits.shape[1])
+    is_chosen, tokens = _is_among_best(logits, rule), logits.shape[1]
     if len(wanted):
-        is_wanted = wanted[:, ids // 32] >> ids % 32 & 1 == 1
+        is_wanted = unpack_bitmask(wanted, tokens)
         is_chosen |= is_wanted & _is_among_best(logits.masked_fill(~is_wanted, -math.inf), rule)
     if len(required):
-        is_chosen |= required[:, ids // 32] >> ids % 32 & 1 == 1
+        is_chosen |= unpack_bitmask(required, tokens)
     return is_chosen
 
 

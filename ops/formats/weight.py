@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from corelm.configs.ops import Rescoring
@@ -86,3 +87,9 @@ class KernelWeight(Weight):
 
 def slices(weight: Tensor) -> tuple[Tensor, ...]:
     return weight.split(max(1, SLICE // weight.shape[1]))
+
+
+def unpack_bitmask(bitmask: Tensor, tokens: int) -> Tensor:
+    """From int32 [rows, tokens / 32] to bool [rows, tokens]."""
+    ids = torch.arange(tokens)
+    return bitmask[:, ids // 32] >> ids % 32 & 1 == 1
