@@ -1,22 +1,11 @@
 """Which ops run their C++ kernel."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from corelm.configs.errors import StartError
+from corelm.configs.rescoring import Rescoring
 
 BASES = ("all", "none")
-
-
-class Rescoring(NamedTuple):
-    """Which tokens a quantized head computes in full: those within `margin` of the largest logit.
-
-    Counted in panels of 32 tokens that hold any, they are from `least_panels` to `most_panels`.
-    """
-
-    least_panels: int = 128
-    most_panels: int = 1280
-    margin: float = 13.0
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from corelm.configs.errors import StartError
+
 
 class Quantization(NamedTuple):
     bits: int  # for a weight; its share of the scales must take less than one more
@@ -24,3 +26,17 @@ CHECKPOINT_METHODS = {
     **dict.fromkeys(("fp8", "fbgemm_fp8"), ("fp8",)),
     "gguf": ("gguf",),
 }
+
+
+def asked_rounding(asked: str | None, held: str, kind: str) -> str | None:
+    """--quantization may also just name the format that a source holds, or its kind of files."""
+    if not asked or asked == kind or held in CHECKPOINT_METHODS.get(asked, (asked,)):
+        return None
+    if held:
+        raise StartError(f"this checkpoint is in {held} already: leave --quantization out")
+    if asked not in QUANTIZATIONS:
+        raise StartError(
+            f"--quantization {asked} is for checkpoints in that format, and this one is not "
+            f"quantized: leave it out, or use one of {', '.join(QUANTIZATIONS)}"
+        )
+    return asked

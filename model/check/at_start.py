@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from corelm.configs.engine import BLOCK_SIZE
-from corelm.configs.ops import OpConfig, Rescoring
+from corelm.configs.ops import OpConfig
+from corelm.configs.rescoring import Rescoring
 from corelm.model.check.kernels import Comparison, compare_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.loader import load_sample

@@ -63,6 +63,9 @@ class CachePlan(NamedTuple):
     window_pool: WindowPool | None = None
 
 
+NO_CACHES = CachePlan(0, 0, 0)
+
+
 def new_kv_cache(spec: KVSpec, blocks: int, dtype: torch.dtype) -> KVCache:
     return CACHE_FORMATS.get(dtype, KVCache)(spec, blocks, dtype)
 

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from corelm.configs.engine import BLOCK_SIZE, DTYPES, HALF, EngineConfig
-from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.configs.model import ModelConfig
-from corelm.configs.ops import OpConfig, Rescoring
-from corelm.configs.quantization import CHECKPOINT_METHODS, QUANTIZATIONS
+from corelm.configs.ops import OpConfig
+from corelm.configs.quantization import QUANTIZATIONS, asked_rounding
+from corelm.configs.rescoring import rescoring_for
 from corelm.model.layers import CausalLM
 from corelm.model.load import memory, windows
 from corelm.model.prepared.cache import NO_CACHE, PreparedCache
@@ -31,11 +31,8 @@ from corelm.ops.runtime.kernels import load_kernels
 
 logger = logging.getLogger(__name__)
 
-FINE_RESCORING = Rescoring(128, 2560, 14.0)  # above 4 bits, the default would show in the KL
-DRAFT_RESCORING = Rescoring(64, 128, 8.0)  # a guess needs only the likely tokens
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ModelPlan:
     """All that the loader needs. No layer ever sees it."""
 
@@ -44,11 +41,12 @@ class ModelPlan:
     family: type[CausalLM]
     config: ModelConfig
     ops: OpConfig
-    dtype: torch.dtype  # of weights, before any quantization
     quantization: str | None  # to round the weights to, while loading
-    kv_dtype: torch.dtype
-    cache: memory.CachePlan
-    sizes: memory.Footprint
+    bits: int | None  # for each weight, if they are or will be quantized
+    dtype: torch.dtype = torch.bfloat16  # of weights, before any quantization
+    kv_dtype: torch.dtype = torch.bfloat16
+    cache: memory.CachePlan = memory.NO_CACHES
+    sizes: memory.Footprint = memory.NOTHING
 
     @cached_property
     def prefix(self) -> str:
@@ -100,38 +98,20 @@ def plan_model(
     family, config = prepared.remember("config", _read_config, source.config, settings.hf_overrides)
     for warning in config.warnings:
         logger.warning("%s", warning)
-    quantization = _asked_rounding(settings.quantization, source)
+    quantization = asked_rounding(settings.quantization, source.quantization, source.kind)
     bits = QUANTIZATIONS[quantization].bits if quantization else source.bits
-    rescoring = DRAFT_RESCORING if is_draft else Rescoring() if bits == 4 else FINE_RESCORING
-    ops = _op_config(settings, rescoring)
-    plan_memory = partial(
-        _plan_memory, family(config, ops), config, settings, source, bits, prepared, beside
-    )
+    ops = replace(_op_config(settings), rescoring=rescoring_for(bits, is_draft))
+    plan = ModelPlan(source, prepared, family, config, ops, quantization, bits)
     # Only the weights tell their dtype, so until they are here we assume the smaller one.
-    is_auto = DTYPES[settings.dtype] == "auto"
-    dtype = torch.bfloat16 if is_auto else getattr(torch, DTYPES[settings.dtype])
-    plan_memory(dtype)
+    if DTYPES[settings.dtype] != "auto":
+        plan = replace(plan, dtype=getattr(torch, DTYPES[settings.dtype]))
+    _with_memory(plan, settings, beside)
 
     source.open(family.skipped_tensors)
-    if is_auto:  # which may have to read weights
+    if DTYPES[settings.dtype] == "auto":  # which may have to read weights
         dtype = prepared.remember("dtype", lambda *_: source.exact_dtype(), source.stamps)
-    if settings.dtype in HALF:
-        logger.info("There are no float16 kernels, so --dtype %s works as auto.", settings.dtype)
-    if is_auto and dtype == torch.float32 and not quantization:
-        logger.info("float32 keeps these weights exact. --dtype bfloat16 is faster and smaller.")
-    cache, sizes = plan_memory(dtype)
-    plan = ModelPlan(
-        source=source,
-        prepared=prepared,
-        family=family,
-        config=config,
-        ops=ops,
-        dtype=dtype,
-        quantization=quantization,
-        kv_dtype=_kv_dtype(settings, dtype),
-        cache=cache,
-        sizes=sizes,
-    )
+        plan = replace(plan, dtype=dtype)
+    plan = _with_memory(plan, settings, beside)
     if not is_draft:
         _log(plan, settings)
     return plan
@@ -145,30 +125,15 @@ def depth_scale(model: CausalLM, plan: ModelPlan) -> float:
     return used / max(1, 2 * layers * config.num_heads * config.head_size)
 
 
-def _asked_rounding(asked: str | None, source: Source) -> str | None:
-    """--quantization may also just name what the checkpoint holds."""
-    held = source.quantization
-    if not asked or asked == source.kind or held in CHECKPOINT_METHODS.get(asked, (asked,)):
-        return None
-    if held:
-        raise StartError(f"this checkpoint is in {held} already: leave --quantization out")
-    if asked not in QUANTIZATIONS:
-        raise StartError(
-            f"--quantization {asked} is for checkpoints in that format, and this one is not "
-            f"quantized: leave it out, or use one of {', '.join(QUANTIZATIONS)}"
-        )
-    return asked
-
-
 def _read_config(*settings: Any) -> tuple[type[CausalLM], ModelConfig]:
     from corelm.model.load.config import read_model_config  # transformers is slow to import
 
     return read_model_config(*settings)
 
 
-def _op_config(settings: EngineConfig, rescoring: Rescoring) -> OpConfig:
+def _op_config(settings: EngineConfig) -> OpConfig:
     entries = tuple(settings.compilation_config.get("custom_ops", ()))
-    ops = OpConfig(choose_level(settings.isa), settings.is_compiled, entries, rescoring)
+    ops = OpConfig(choose_level(settings.isa), settings.is_compiled, entries)
     for entry in entries:
         if entry[0] in "+-" and entry[1:] not in CustomOp.registry:
             known = ", ".join(sorted(CustomOp.registry))
@@ -176,36 +141,31 @@ def _op_config(settings: EngineConfig, rescoring: Rescoring) -> OpConfig:
     return ops
 
 
-def _kv_dtype(settings: EngineConfig, dtype: torch.dtype) -> torch.dtype:
-    return dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
-
-
-def _plan_memory(
-    model: CausalLM,
-    config: ModelConfig,
-    settings: EngineConfig,
-    source: Source,
-    bits: int | None,
-    prepared: PreparedCache,
-    beside: memory.Footprint,
-    dtype: torch.dtype,
-) -> tuple[memory.CachePlan, memory.Footprint]:
-    machine, kv_dtype = Machine(), _kv_dtype(settings, dtype)
+def _with_memory(plan: ModelPlan, settings: EngineConfig, beside: memory.Footprint) -> ModelPlan:
+    machine, model, config, dtype = Machine(), plan.declare(), plan.config, plan.dtype
+    is_alike = settings.kv_cache_dtype == "auto"
+    kv_dtype = dtype if is_alike else getattr(torch, settings.kv_cache_dtype)
     step_tokens = settings.step_tokens(settings.threads or machine.threads())
+    estimate = memory.weight_bytes(model, config.tied_head, dtype, plan.bits)
     sizes = memory.Footprint(
-        source.weight_bytes(dtype) or memory.weight_bytes(model, config.tied_head, dtype, bits),
+        plan.source.weight_bytes(dtype) or estimate,
         memory.scratch_bytes(model, step_tokens, dtype),
         *memory.cache_bytes(model, kv_dtype),
     ).plus(beside)
     plan_cache: Callable[..., memory.CachePlan] = memory.plan_cache
     if config.window:
         plan_cache = partial(windows.plan_cache, model, config, kv_dtype, step_tokens)
-    free = prepared.bytes_read_ahead() + machine.free_memory()
-    return plan_cache(settings, config.rope.max_positions, sizes, free), sizes
+    free = plan.prepared.bytes_read_ahead() + machine.free_memory()
+    cache = plan_cache(settings, config.rope.max_positions, sizes, free)
+    return replace(plan, kv_dtype=kv_dtype, cache=cache, sizes=sizes)
 
 
 def _log(plan: ModelPlan, settings: EngineConfig) -> None:
     cache, most = plan.cache, plan.config.rope.max_positions
+    if settings.dtype in HALF:
+        logger.info("There are no float16 kernels, so --dtype %s works as auto.", settings.dtype)
+    if DTYPES[settings.dtype] == "auto" and plan.dtype == torch.float32 and not plan.quantization:
+        logger.info("float32 keeps these weights exact. --dtype bfloat16 is faster and smaller.")
     if cache.max_len < (settings.max_model_len or most):
         logger.warning(
             "The context is cut from %d to %d tokens to fit in memory.", most, cache.max_len

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corelm.configs.ops import Rescoring
+from corelm.configs.rescoring import Rescoring
 from corelm.ops.formats.blocks import LOWER_BITS, UPPER_BITS, Blocks, BlockWeight, round_inputs
 from corelm.ops.formats.rescoring import chosen_tokens
 from corelm.ops.formats.rounding import CHUNK

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from corelm.configs.ops import Rescoring
+from corelm.configs.rescoring import Rescoring
 from corelm.ops.formats.codebook import PANEL
 from corelm.ops.formats.weight import unpack_bitmask
 

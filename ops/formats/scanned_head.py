@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corelm.configs.ops import Rescoring
+from corelm.configs.rescoring import Rescoring
 from corelm.ops.formats.codebook import (
     CodebookWeight,
     Codes,

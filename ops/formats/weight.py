@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corelm.configs.ops import Rescoring
+from corelm.configs.rescoring import Rescoring
 
 SLICE = 1 << 20  # weights widened at a time: few enough to stay in cache
 

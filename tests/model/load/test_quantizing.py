@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from corelm import RequestError, SamplingParams, StartError
-from corelm.configs.ops import Rescoring
+from corelm.configs.rescoring import Rescoring
 from corelm.ops.runtime.kernels import load_kernels
 from tests.checkpoints import (
     eager,

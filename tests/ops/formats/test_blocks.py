@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from corelm.configs.ops import OpConfig, Rescoring
+from corelm.configs.ops import OpConfig
+from corelm.configs.rescoring import Rescoring
 from corelm.model.check.kernels import compare_call
 from corelm.ops.experts import Experts
 from corelm.ops.formats.block_head import BlockHead
