@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from corelm.configs.chat import ChatConfig
 from corelm.configs.errors import StartError
@@ -52,9 +51,3 @@ class ApiConfig:
             raise StartError("--max-num-queued-reqs must be at least 1")
         if not self.shutdown_timeout >= 0:
             raise StartError("--shutdown-timeout must be at least 0")
-
-    @property
-    def tls_options(self) -> dict[str, Any]:
-        """For uvicorn, and empty without TLS. An empty file name counts, so that it is refused."""
-        options = {name: value for name, value in vars(self).items() if name.startswith("ssl_")}
-        return options if any(value not in (None, 0) for value in options.values()) else {}

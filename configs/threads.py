@@ -1,17 +1,9 @@
 """How many threads run the kernels, and on which CPUs, by the flags and the environment."""
 
-import logging
-import os
-import re
 from typing import NamedTuple
 
-from corelm.configs.errors import StartError
-from corelm.configs.machine import Cpus, Machine, cpu_list, usable_cpus
-
-logger = logging.getLogger(__name__)
-
-BIND = "VLLM_CPU_OMP_THREADS_BIND"
-OPENMP_BINDINGS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY")
+from corelm.configs.machine import Cpus, Machine
+from corelm.configs.thread_binding import forbids_pinning, listed_cpus
 
 
 class ThreadPlan(NamedTuple):
@@ -25,7 +17,7 @@ def plan_threads(asked: int | None, machine: Machine, may_pin: bool) -> ThreadPl
     under a CPU quota, the cores are probably shared, and the OS knows best which are free."""
     listed = listed_cpus()
     count = asked or len(listed) or machine.threads()
-    if _bind_setting() == "nobind" or any(map(os.environ.get, OPENMP_BINDINGS)):
+    if forbids_pinning():
         return ThreadPlan(count, [])
     if listed and count != len(listed):
         return ThreadPlan(count, [frozenset(listed)] * count)
@@ -38,20 +30,3 @@ def plan_threads(asked: int | None, machine: Machine, may_pin: bool) -> ThreadPl
     nodes = [node & used for node in machine.nodes() if node & used]
     first = next(node for node in nodes if places[0] <= node)
     return ThreadPlan(count, [first, *places[1:]], len(nodes))
-
-
-def listed_cpus() -> list[int]:
-    """Those that VLLM_CPU_OMP_THREADS_BIND names, in its order, as far as we may use them."""
-    text = _bind_setting()
-    if text in ("", "auto", "all", "nobind"):
-        return []
-    if not re.fullmatch(r"(\d{1,4}(-\d{1,4})?(,|$))+", text):
-        raise StartError(f"{BIND} must be auto, nobind, or cores as in 0-3,8")
-    usable = usable_cpus()
-    if not (cpus := [cpu for cpu in dict.fromkeys(cpu_list(text)) if cpu in usable]):
-        logger.warning("Ignoring %s: cannot use cores %s.", BIND, text)
-    return cpus
-
-
-def _bind_setting() -> str:
-    return os.environ.get(BIND, "").replace("|", ",").replace(" ", "").lower()

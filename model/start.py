@@ -11,6 +11,7 @@ from corelm.model.check.at_start import check_replay, sound_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.plan import ModelPlan
 from corelm.model.restore import compiled_layers, load_or_restore, weight_inputs
+from corelm.model.run.compile import can_compile
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.runtime.memory import release_freed_memory
 
@@ -32,8 +33,8 @@ def start_model(plan: ModelPlan) -> CausalLM:
 
 
 def start_unchecked(plan: ModelPlan) -> CausalLM:
-    if plan.ops.compiled:
-        plan = _eager_if_needed(plan)
+    if plan.ops.compiled and not can_compile(plan.declare()):
+        plan = replace(plan, ops=replace(plan.ops, compiled=False))
     model = load_or_restore(plan)
     if plan.ops.compiled:
         model.stack = LayerStack(model.layers, compiled_layers(model, plan))
@@ -41,15 +42,6 @@ def start_unchecked(plan: ModelPlan) -> CausalLM:
     _log_dispatch(model, plan)
     release_freed_memory()
     return model
-
-
-def _eager_if_needed(plan: ModelPlan) -> ModelPlan:
-    """A native form that loops over sequences or over experts cannot be compiled."""
-    for op in plan.declare().walk():
-        if isinstance(op, CustomOp) and (op.cache_spec or op.sparse_weights) and not op.uses_kernel:
-            logger.warning("Native %s cannot be compiled, so the model runs eagerly.", op.name)
-            return replace(plan, ops=replace(plan.ops, compiled=False))
-    return plan
 
 
 def _log_dispatch(model: CausalLM, plan: ModelPlan) -> None:

@@ -20,6 +20,7 @@ from torch import Tensor
 from corelm.configs.errors import StartError, first_line
 from corelm.model.layers import ALL_ROWS, CausalLM, Rows, Stream
 from corelm.model.run.structure import Structure
+from corelm.ops.custom_op import CustomOp
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
 from corelm.ops.runtime.kernels import load_kernels
@@ -59,6 +60,15 @@ Code = dict[str, Graph | str]
 
 class CodeMismatchError(Exception):
     """The code was compiled for another model."""
+
+
+def can_compile(model: CausalLM) -> bool:
+    """A native form that loops over sequences or over experts cannot be compiled."""
+    for op in model.walk():
+        if isinstance(op, CustomOp) and (op.cache_spec or op.sparse_weights) and not op.uses_kernel:
+            logger.warning("Native %s cannot be compiled, so the model runs eagerly.", op.name)
+            return False
+    return True
 
 
 def compile_layers(model: CausalLM) -> Code:

@@ -1,17 +1,15 @@
 """The choice among the instruction sets that this CPU can run and that are built."""
 
-import ctypes
 import logging
 from importlib.util import find_spec
 
 import torch
 
 from corelm.configs.errors import StartError
+from corelm.ops.runtime.amx import request_amx
 from corelm.ops.runtime.levels import LEVEL_BELOW, supported_levels
 
 logger = logging.getLogger(__name__)
-
-ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA = 158, 0x1023, 18  # Linux's numbers on x86-64
 
 
 def is_built(level: str) -> bool:
@@ -24,16 +22,7 @@ FALLBACKS = {level: lower for level, lower in LEVEL_BELOW.items() if is_built(lo
 def available_levels() -> list[str]:
     """Those that this process may run, built or not, fastest last."""
     levels = supported_levels(torch.cpu.get_capabilities())
-    if "amx" in levels and not request_amx():
-        logger.warning("The system does not let this process use AMX, so it runs without.")
-        levels.remove("amx")
-    return levels
-
-
-def request_amx() -> bool:
-    """Without the kernel's permission, the first tile instruction would end the process."""
-    numbers = map(ctypes.c_long, (ARCH_PRCTL, REQUEST_PERMISSION, TILE_DATA))
-    return bool(ctypes.CDLL(None).syscall(*numbers) == 0)
+    return [level for level in levels if level != "amx" or request_amx()]
 
 
 def choose_level(requested: str) -> str:

@@ -8,20 +8,12 @@ from typing import Any
 import torch
 
 from corelm.ops.runtime.memory import short_lived
+from corelm.ops.runtime.opaque_ops import opaque_op
 from corelm.ops.runtime.tape import taped, taped_allocator
 
 
 class Kernels(SimpleNamespace):
     """The kernels and helpers of the instruction set `level`."""
-
-
-def torch_schema(types: list[str]) -> str:
-    """A kernel's torch.library schema. `Tensor(a0!)` marks an argument that it writes to."""
-    parameters = (
-        f"Tensor(a{i}!) arg{i}" if kind == "Output" else f"{kind} arg{i}"
-        for i, kind in enumerate(types)
-    )
-    return f"({', '.join(parameters)}) -> ()"
 
 
 @cache
@@ -36,9 +28,5 @@ def load_kernels(isa: str, compiled: bool) -> Any:
     kernels.empty_logits = taped_allocator(short_lived)
     for name, types in module.signatures.items():
         kernel = taped(getattr(module, name), name)
-        if compiled:
-            torch.library.define(f"corelm_{isa}::{name}", torch_schema(types))
-            torch.library.impl(f"corelm_{isa}::{name}", "cpu", kernel)
-            kernel = getattr(getattr(torch.ops, f"corelm_{isa}"), name).default
-        setattr(kernels, name, kernel)
+        setattr(kernels, name, opaque_op(isa, name, types, kernel) if compiled else kernel)
     return kernels

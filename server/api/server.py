@@ -14,6 +14,7 @@ from corelm.server.api.http.drain import Drain
 from corelm.server.api.http.service import Service
 from corelm.server.api.http.transport.connection import Connection
 from corelm.server.api.http.transport.listener import listen
+from corelm.server.api.http.transport.tls import tls_options
 from corelm.server.engine.worker import ENGINE_FAILED
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Server(uvicorn.Server):
             backlog=max(2048, min(settings.max_num_queued_reqs, 1 << 16)),
             timeout_keep_alive=settings.keep_alive_seconds,
             timeout_graceful_shutdown=FLUSH_SECONDS,
-            **settings.tls_options,
+            **tls_options(settings),
         )
         super().__init__(config)
         self.service = service

@@ -53,6 +53,5 @@ def api_config(flags: argparse.Namespace) -> ApiConfig:
     if chat.reasoning_parser or chat.tool_call_parser:
         check_parser_names(chat)
     settings = ApiConfig(**given_fields(ApiConfig, flags), chat=chat)
-    if settings.tls_options:
-        check_tls(settings)
+    check_tls(settings)
     return settings

@@ -6,7 +6,7 @@ import os
 
 from corelm.configs.errors import StartError
 from corelm.configs.machine import Machine
-from corelm.configs.threads import listed_cpus
+from corelm.configs.thread_binding import listed_cpus
 
 logger = logging.getLogger(__name__)
 

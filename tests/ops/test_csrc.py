@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from corelm.ops.runtime.kernels import load_kernels, torch_schema
+from corelm.ops.runtime.kernels import load_kernels
+from corelm.ops.runtime.opaque_ops import torch_schema
 
 CSRC = Path("ops/csrc").resolve()
 # Every folder may include from itself, the root and isa/. These may include from others too.

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from corelm.configs.machine import MIB, Machine
-from corelm.configs.threads import BIND, ThreadPlan, plan_threads
+from corelm.configs.thread_binding import BIND
+from corelm.configs.threads import ThreadPlan, plan_threads
 from corelm.ops.runtime import memory
 from corelm.ops.runtime.kernels import load_kernels
 from corelm.ops.runtime.threads import Team
