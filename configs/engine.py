@@ -1,9 +1,7 @@
 """The engine's settings. Each field is a flag of `serve` and a keyword of `LLM`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from corelm.configs.errors import StartError
@@ -101,13 +99,6 @@ class EngineConfig:
     def model_names(self) -> Sequence[str]:
         names = self.served_model_name
         return [names] if isinstance(names, str) else names or [self.model]
-
-    @property
-    def cache_folder(self) -> Path | None:
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "corelm")
-        name = str(self.cache_dir or os.environ.get("CORELM_CACHE_DIR") or usual)
-        name = os.path.expanduser(name)  # noqa: PTH111  (with no home, it leaves the ~)
-        return None if name.lower() == "none" or name[0] == "~" else Path(name).absolute()
 
     @property
     def is_compiled(self) -> bool:

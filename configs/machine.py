@@ -48,23 +48,14 @@ class Machine:
         siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         cores: dict[str | int, set[int]] = {}
         for cpu in (cpu for node in self.nodes() for cpu in sorted(node)):
-            cores.setdefault(self._read(siblings.format(cpu)) or cpu, set()).add(cpu)
+            cores.setdefault(self.read(siblings.format(cpu)) or cpu, set()).add(cpu)
         return [*map(frozenset, cores.values())]
 
     def nodes(self) -> list[Cpus]:
         """Our CPUs on each NUMA node that has any."""
         ours, folders = usable_cpus(), self.root.glob("sys/devices/system/node/node[0-9]*")
-        nodes = [ours & {*cpu_list(self._read(folder / "cpulist"))} for folder in folders]
+        nodes = [ours & {*cpu_list(self.read(folder / "cpulist"))} for folder in folders]
         return sorted(filter(None, [*nodes, ours.difference(*nodes)]), key=min)
-
-    def cpu_features(self) -> str:
-        """As Linux lists them for the first CPU."""
-        lines = self._read("proc/cpuinfo").splitlines()
-        return next((line for line in lines if line.startswith(("flags", "Features"))), "")
-
-    def boot_id(self) -> str:
-        """It differs between machines, and changes when this one starts."""
-        return self._read("proc/sys/kernel/random/boot_id")
 
     def free_memory(self) -> int:
         """Bytes that this process can still take. File pages count as free."""
@@ -72,20 +63,20 @@ class Machine:
         for folder in self._cgroups("memory"):
             stat = folder / "memory.stat"
             held = max(sum(self._field(stat, name) for name in names) for names in HELD)
-            limits = [self._read(folder / name) for name in MEMORY_LIMITS]
+            limits = [self.read(folder / name) for name in MEMORY_LIMITS]
             free += [int(limit) - held for limit in limits if limit.isdigit()]
         return min(free)
 
     def _cpu_quotas(self) -> Iterator[int]:
         for folder in self._cgroups("cpu"):
-            version_1 = [self._read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
-            quota, period = self._read(folder / "cpu.max").split() or version_1
+            version_1 = [self.read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")]
+            quota, period = self.read(folder / "cpu.max").split() or version_1
             if quota.isdigit():
                 yield int(quota) // int(period)
 
     def _cgroups(self, controller: str) -> Iterator[Path]:
         """Our cgroup and its ancestors, in version 1 or 2. A container sees only the topmost."""
-        for line in self._read("proc/self/cgroup").splitlines():
+        for line in self.read("proc/self/cgroup").splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 mount = Path("sys/fs/cgroup", controller if controllers else "")
@@ -93,10 +84,10 @@ class Machine:
                 yield from (mount / folder for folder in (group, *group.parents))
 
     def _field(self, path: str | Path, name: str) -> int:
-        rows = (line.split() for line in self._read(path).splitlines())
+        rows = (line.split() for line in self.read(path).splitlines())
         return next((int(row[1]) for row in rows if row[0] == name), 0)
 
-    def _read(self, path: str | Path) -> str:
+    def read(self, path: str | Path) -> str:
         try:
             return (self.root / path).read_text().strip()
         except OSError:

@@ -1,17 +1,20 @@
-"""Gives a model the weights and the compiled code of an earlier start, or makes and keeps them."""
+"""Takes the checks, the weights and the compiled code of an earlier start, or makes them anew."""
 
 import logging
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 
+from corelm.configs.ops import OpConfig
 from corelm.model.layers import CausalLM, Stream
 from corelm.model.load.loader import load_model
 from corelm.model.load.memory import allocate_cache
 from corelm.model.load.plan import ModelPlan
+from corelm.model.prepared.identity import boot_id
 from corelm.model.run.compile import CodeMismatchError, compile_layers, load_layers
 from corelm.ops.layer import KVSpec, Layer
 
@@ -24,6 +27,19 @@ def weight_inputs(plan: ModelPlan) -> tuple[Any, ...]:
     """All that a loaded model depends on, but for the sizes of its caches."""
     formats = plan.dtype, plan.quantization, plan.kv_dtype
     return plan.source.stamps, plan.source.config, plan.config, *formats, plan.ops
+
+
+def check_or_recall(plan: ModelPlan, sound_ops: Callable[[ModelPlan], OpConfig]) -> OpConfig:
+    """Kernels that have passed need no check until the machine, the threads or the model change."""
+    started, machine = time.perf_counter(), (boot_id(), torch.cpu.get_capabilities())
+    inputs = *weight_inputs(plan), machine, torch.get_num_threads()
+    if plan.prepared.recall("check", *inputs):
+        logger.info("Kernels checked against native forms at an earlier start on this CPU.")
+        return plan.ops
+    if (ops := sound_ops(plan)) == plan.ops:
+        plan.prepared.keep("check", True, *inputs)
+    logger.info("Kernels checked against native forms in %.2f s.", time.perf_counter() - started)
+    return ops
 
 
 def load_or_restore(plan: ModelPlan) -> CausalLM:

@@ -1,16 +1,14 @@
 """From a plan to a checked, warm model."""
 
 import logging
-import time
 from dataclasses import replace
 
 import torch
 
-from corelm.configs.machine import Machine
 from corelm.model.check.at_start import check_replay, sound_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.plan import ModelPlan
-from corelm.model.restore import compiled_layers, load_or_restore, weight_inputs
+from corelm.model.restore import check_or_recall, compiled_layers, load_or_restore
 from corelm.model.run.compile import can_compile
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.runtime.memory import release_freed_memory
@@ -20,16 +18,7 @@ logger = logging.getLogger(__name__)
 
 @torch.inference_mode()
 def start_model(plan: ModelPlan) -> CausalLM:
-    """Kernels that have passed need no check until the machine, the threads or the model change."""
-    started, machine = time.perf_counter(), (Machine().boot_id(), torch.cpu.get_capabilities())
-    inputs = *weight_inputs(plan), machine, torch.get_num_threads()
-    if plan.prepared.recall("check", *inputs):
-        logger.info("Kernels checked against native forms at an earlier start on this CPU.")
-        return start_unchecked(plan)
-    if (ops := sound_ops(plan)) == plan.ops:
-        plan.prepared.keep("check", True, *inputs)
-    logger.info("Kernels checked against native forms in %.2f s.", time.perf_counter() - started)
-    return start_unchecked(replace(plan, ops=ops))
+    return start_unchecked(replace(plan, ops=check_or_recall(plan, sound_ops)))
 
 
 def start_unchecked(plan: ModelPlan) -> CausalLM:

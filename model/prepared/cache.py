@@ -9,24 +9,22 @@ import errno
 import logging
 import os
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from xxhash import xxh3_128, xxh3_128_hexdigest
+from xxhash import xxh3_128_hexdigest
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import MIB, Machine
 from corelm.model.prepared.file import Content, file_parts, read_file
-from corelm.model.prepared.folder import SUFFIX, new_file
+from corelm.model.prepared.folder import SUFFIX, cache_folder, new_file
+from corelm.model.prepared.identity import code_version, cpu_features
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +40,6 @@ NAMING_FLAGS = (
     "enforce_eager",
     "compilation_config",
 )
-LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "gguf")
 IMPORT_BYTES = 768 * MIB  # what the start takes while the weights are read ahead, and to spare
 WAIT_SECONDS = 0.05
 
@@ -63,7 +60,7 @@ class PreparedCache:
     """Without a folder, it keeps nothing. Any fault of the folder only costs time."""
 
     def __init__(self, settings: EngineConfig | None = None, role: str = "") -> None:
-        self.folder = settings.cache_folder if settings else None
+        self.folder = cache_folder(settings.cache_dir) if settings else None
         self._ahead: Future[Content | None] | None = None
         self._pieces_read: list[int] = []
         self._unsaved: dict[Path, Unsaved] = {}
@@ -74,7 +71,7 @@ class PreparedCache:
             given = {key: flags[key] for key in NAMING_FLAGS if flags[key] != defaults[key]}
             self._label = " ".join([role, name, *(f"{k}={v}" for k, v in given.items())]).strip()
             readable = re.sub(r"[^\w.]", "-", Path(name).name, flags=re.ASCII)[-40:]
-            self._name = f"{readable}-{_hash(self._label, Machine().cpu_features())[:16]}"
+            self._name = f"{readable}-{_hash(self._label, cpu_features())[:16]}"
             self._most_bytes = settings.cache_size
 
     def for_draft(self, settings: EngineConfig) -> "PreparedCache":
@@ -109,7 +106,7 @@ class PreparedCache:
             return None
         from corelm.model.prepared.pickling import from_buffers  # imports torch
 
-        key, path = _hash(_code_version(), inputs), self._path(item)
+        key, path = _hash(code_version(), inputs), self._path(item)
         ahead = self._ahead if item == "weights" else None
         self._ahead = None if ahead else self._ahead
         content = ahead.result() if ahead else _read(path, key)
@@ -124,7 +121,7 @@ class PreparedCache:
         if self.folder:
             from corelm.model.prepared.pickling import to_buffers
 
-            key = _hash(_code_version(), inputs)
+            key = _hash(code_version(), inputs)
             self._unsaved[self._path(item)] = Unsaved(self._label, key, to_buffers(value))
 
     def save(self, must_wait: Callable[[], bool]) -> None:
@@ -186,15 +183,4 @@ def _hash(*values: Any) -> str:
     return xxh3_128_hexdigest(ascii(values).encode())
 
 
-@cache
-def _code_version() -> str:
-    """Our version number stays the same between commits, so this reads the code itself."""
-    digest = xxh3_128(ascii([*map(version, LIBRARIES)]).encode())
-    for root in sorted(map(Path, sys.modules["corelm"].__path__)):
-        parts = ("configs/**/*.py", "ops/**/*.py", "model/**/*.py", "server/text/*.py", "*.so")
-        for path in sorted(path for part in parts for path in root.glob(part)):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-_code_version()  # now, since an upgrade could replace the files of a program that is running
+code_version()  # before an upgrade can replace the files that were imported

@@ -17,6 +17,14 @@ UNFINISHED = f"unfinished{SUFFIX}"  # a killed writer leaves it, and the next on
 LOCK_SECONDS = 120
 
 
+def cache_folder(given: str | None) -> Path | None:
+    """From --cache-dir. None if the cache is off."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "corelm")
+    name = str(given or os.environ.get("CORELM_CACHE_DIR") or usual)
+    name = os.path.expanduser(name)  # noqa: PTH111  (with no home, it leaves the ~)
+    return None if name.lower() == "none" or name[0] == "~" else Path(name).absolute()
+
+
 def cache_files(folder: Path) -> dict[Path, os.stat_result]:
     """The least recently used come first."""
     stats = {}

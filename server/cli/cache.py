@@ -10,7 +10,7 @@ from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB
 from corelm.model.prepared.cache import full_name
 from corelm.model.prepared.file import read_header
-from corelm.model.prepared.folder import cache_files
+from corelm.model.prepared.folder import cache_files, cache_folder
 from corelm.server.cli.flags import Parser
 
 
@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
     others = [field.name for field in fields(EngineConfig) if field.name != "cache_dir"]
     parser.add_settings("engine", EngineConfig, without=others)
     flags = parser.parse_args([word.replace("--cache_dir", "--cache-dir") for word in argv])
-    if not (folder := EngineConfig(model="", cache_dir=flags.cache_dir).cache_folder):
+    if not (folder := cache_folder(flags.cache_dir)):
         print("The cache is off. Name a folder with --cache-dir.")
         return
     files = {path: (_label(path), stat) for path, stat in cache_files(folder).items()}

@@ -17,11 +17,8 @@ from corelm.configs.errors import RequestError
 from corelm.model.load.plan import ModelPlan
 from corelm.model.prepared.cache import NO_CACHE, PreparedCache
 from corelm.model.sources import tokenizer_folder
-from corelm.model.sources.files import file_stamps
-from corelm.server.text.tokenizer_spec import TokenizerSpec
+from corelm.server.text.tokenizer_spec import load_spec
 
-# All that transformers may read to make a tokenizer.
-FILES = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt", "additional_chat_templates/*")
 # Encoding takes hundreds of bytes for each token, so long texts take turns.
 LONG_TEXT, LONG_TEXT_TURN = 16 << 10, threading.Lock()
 MOST_CHARACTERS_PER_TOKEN = 12  # on average; prose has about 5
@@ -34,8 +31,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path, prepared: PreparedCache = NO_CACHE) -> None:
         """`folder` may be a GGUF file."""
-        stamps = file_stamps(_files(folder))
-        spec = prepared.remember("tokenizer", lambda *_: _read_spec(folder), stamps)
+        spec = load_spec(folder, prepared)
         self.backend = tokenizers.Tokenizer.from_str(spec.backend)
         self.backend.encode_special_tokens = spec.splits_special_tokens
         self.folder, self.spec = folder, replace(spec, backend="")
@@ -86,15 +82,5 @@ class Tokenizer:
         return {token_id: token.content for token_id, token in added.items() if token.special}
 
 
-def _files(folder: Path) -> list[Path]:
-    return [folder] if folder.is_file() else sorted(p for name in FILES for p in folder.glob(name))
-
-
 def load_tokenizer(plan: ModelPlan, settings: EngineConfig) -> Tokenizer:
     return Tokenizer(tokenizer_folder(plan.source, settings), plan.prepared)
-
-
-def _read_spec(folder: Path) -> TokenizerSpec:
-    from corelm.server.text.pretrained import read_spec  # transformers is slow to import
-
-    return read_spec(folder)

@@ -14,10 +14,10 @@ import torch
 
 from corelm import SamplingParams
 from corelm.configs.engine import EngineConfig
-from corelm.configs.machine import Machine
 from corelm.model import restore
 from corelm.model.prepared import cache, folder
 from corelm.model.prepared.cache import PreparedCache
+from corelm.model.prepared.folder import cache_folder
 from corelm.model.sources.files import file_stamps
 from corelm.ops.norms import RMSNorm
 from corelm.ops.runtime import memory
@@ -163,7 +163,7 @@ def test_another_users_file_is_not_loaded(tiny, start, kept):
 def test_kernels_are_checked_on_each_machine(tiny, start, monkeypatch, caplog):
     start(tiny)
     plant(monkeypatch, RMSNorm)
-    monkeypatch.setattr(Machine, "boot_id", lambda _: "another")
+    monkeypatch.setattr("corelm.model.restore.boot_id", lambda: "another")
     for _ in range(2):  # and a failure is not remembered
         caplog.clear()
         start(tiny)
@@ -278,4 +278,4 @@ def test_files_with_fixed_times_are_told_apart(tiny_copy):
 
 
 def test_without_a_home_there_is_no_cache():
-    assert EngineConfig(model="", cache_dir="~no-such-user/cache").cache_folder is None
+    assert cache_folder("~no-such-user/cache") is None
