@@ -1,7 +1,7 @@
 """From config.json to a family and its settings. Unsupported keys raise an error."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import fields, replace
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ import corelm.model.families  # noqa: F401  (importing them registers them)
 from corelm.configs.errors import StartError, first_line, not_implemented
 from corelm.configs.model import ModelConfig, eos_token_ids, require_positive
 from corelm.model.layers import CausalLM
-from corelm.model.load.overrides import ROPE_BASICS, ROPE_OBJECTS, apply_overrides, has_two_ropes
+from corelm.model.load.overrides import idle_keys, text_settings
 from corelm.model.load.rope import read_rope
 
 POSITIVE_KEYS = {"vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"}
@@ -44,15 +44,14 @@ def read_model_config(
         raise StartError(f"config.json is not valid: {first_line(error)}") from error
     if others := sorted(set(config.layer_types) - family.layer_types):
         raise not_implemented(f"{', '.join(others)} (layer_types)")
-    return family, replace(config, warnings=tuple(_idle_keys(source, raw, overrides)))
+    return family, replace(config, warnings=tuple(idle_keys(source, raw, overrides)))
 
 
 def transformers_config(raw: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
     """Of a model with several parts, this is the text model's. Overrides apply to it too."""
-    settings = _text_settings(raw)
-    if overrides or has_two_ropes(settings):
-        settings = apply_overrides(settings, overrides)
-    settings = {k: v for k, v in settings.items() if k != "quantization_config"}
+    settings = {
+        k: v for k, v in text_settings(raw, overrides).items() if k != "quantization_config"
+    }
     return AutoConfig.for_model(**deepcopy(settings))  # it writes to what it is given
 
 
@@ -88,14 +87,6 @@ def _model_config(source: Any) -> ModelConfig:
     )
 
 
-def _idle_keys(source: Any, raw: dict[str, Any], overrides: Mapping[str, Any]) -> Iterator[str]:
-    declared = {field.name for field in fields(source)} | {*ROPE_OBJECTS, *ROPE_BASICS}
-    for key in sorted(overrides.keys() - declared - raw.keys() - _text_settings(raw).keys()):
-        yield f"--hf-overrides: {key} is no key of this model, so it changes nothing."
-    if "sliding_window" not in declared and getattr(source, "sliding_window", None):
-        yield "config.json: this family has no sliding_window, so it changes nothing."
-
-
 def _family(raw: dict[str, Any]) -> type[CausalLM]:
     named = raw.get("architectures") or []
     named = named if isinstance(named, list) else [named]
@@ -108,15 +99,6 @@ def _family(raw: dict[str, Any]) -> type[CausalLM]:
             f"{', '.join(sorted(CausalLM.registry))}. No encoder, such as BERT, is among them."
         )
     return family
-
-
-def _text_settings(raw: dict[str, Any]) -> dict[str, Any]:
-    if not raw.get("text_config"):
-        return raw
-    if not isinstance(raw["text_config"], dict):
-        raise StartError("config.json: text_config must be a JSON object")
-    outer = {key: raw[key] for key in ("tie_word_embeddings", "eos_token_id") if raw.get(key)}
-    return {"model_type": f"{raw['model_type']}_text"} | raw["text_config"] | outer
 
 
 def _refuse_unread_keys(family: type[CausalLM], source: Any) -> None:

@@ -1,9 +1,10 @@
-"""Lays --hf-overrides over config.json, as if the checkpoint had been saved with those values.
+"""Lays --hf-overrides over the text model's part of config.json, as if it had been saved so.
 
 RoPE settings that were added to the file by hand, in the other spelling, are merged likewise.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from typing import Any
 
 from corelm.configs.errors import StartError
@@ -16,20 +17,43 @@ LAYER_TYPE_SOURCES = {"use_sliding_window", "max_window_layers", "full_attention
 LAYER_TYPE_SOURCES |= {"num_hidden_layers"}
 
 
-def has_two_ropes(settings: Mapping[str, Any]) -> bool:
+def text_settings(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    settings = _text_part(raw)
+    return _overridden(settings, overrides) if overrides or _has_two_ropes(settings) else settings
+
+
+def idle_keys(source: Any, raw: dict[str, Any], overrides: Mapping[str, Any]) -> Iterator[str]:
+    """A warning for each key that changes nothing. `source` is transformers' config."""
+    declared = {field.name for field in fields(source)} | {*ROPE_OBJECTS, *ROPE_BASICS}
+    for key in sorted(overrides.keys() - declared - raw.keys() - _text_part(raw).keys()):
+        yield f"--hf-overrides: {key} is no key of this model, so it changes nothing."
+    if "sliding_window" not in declared and getattr(source, "sliding_window", None):
+        yield "config.json: this family has no sliding_window, so it changes nothing."
+
+
+def _text_part(raw: dict[str, Any]) -> dict[str, Any]:
+    if not raw.get("text_config"):
+        return raw
+    if not isinstance(raw["text_config"], dict):
+        raise StartError("config.json: text_config must be a JSON object")
+    outer = {key: raw[key] for key in ("tie_word_embeddings", "eos_token_id") if raw.get(key)}
+    return {"model_type": f"{raw['model_type']}_text"} | raw["text_config"] | outer
+
+
+def _has_two_ropes(settings: Mapping[str, Any]) -> bool:
     """transformers would then drop one of them, and its base with it, without a word."""
     others = (settings.get(key) for key in ("rope_scaling", *ROPE_BASICS))
     return bool(settings.get("rope_parameters")) and any(others)
 
 
-def apply_overrides(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+def _overridden(settings: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` are the text model's, so overrides under text_config apply too."""
     overrides = {**overrides, **overrides.get("text_config", {})}
     overrides.pop("text_config", None)
     merged = settings | overrides
     if overrides.keys() & LAYER_TYPE_SOURCES and "layer_types" not in overrides:
         merged.pop("layer_types", None)
-    if overrides.keys() & {*ROPE_OBJECTS, *ROPE_BASICS} or has_two_ropes(settings):
+    if overrides.keys() & {*ROPE_OBJECTS, *ROPE_BASICS} or _has_two_ropes(settings):
         merged = {k: v for k, v in merged.items() if k not in (*ROPE_OBJECTS, *ROPE_BASICS)}
         merged["rope_parameters"] = _merged_rope(settings, overrides)
     return merged
