@@ -70,7 +70,7 @@ class Engine:
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
         if self.speculator:
-            self.speculator.start(plan, self.runner.model, states)
+            self.speculator.start(plan, self.runner.model, states, self.metrics)
         # They start only as they are needed, and llguidance releases the GIL.
         self._grammar_threads = ThreadPoolExecutor(threads.size, "grammar")
         self._seeds = random.Random(settings.seed)
@@ -124,10 +124,10 @@ class Engine:
             if event := sequence.advance(job):
                 events.append(event)
                 self.metrics.count_event(event, sequence.timeline, ended)
-                if job.draft:
+                if self.speculator and job.draft:
                     accepted = max(0, len(event.token_ids) - 1)
                     self.scheduler.keep(sequence, accepted)
-                    self.metrics.count_draft(len(job.draft), accepted)
+                    self.speculator.metrics.count(len(job.draft), accepted)
                 if event.finish_reason:
                     self._finish(event.request, event.choice)
                 elif sequence.must_restart:

@@ -1,7 +1,6 @@
 """Prometheus metrics under vLLM's names and labels, so that its dashboards work."""
 
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -20,9 +19,6 @@ COUNTERS = {
     "num_preemptions": "Sequences preempted for lack of KV cache.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
-    "spec_decode_num_drafts": "Drafts computed.",
-    "spec_decode_num_draft_tokens": "Draft tokens computed.",
-    "spec_decode_num_accepted_tokens": "Draft tokens accepted.",
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -57,49 +53,38 @@ class Metrics:
         self._preemptions = 0
         # For each prompt of an open request, the output lengths of its finished sequences.
         self._lengths: WeakKeyDictionary[EngineRequest, dict[int, list[int]]] = WeakKeyDictionary()
-        labels, pool = {"model_name": model_name, "engine": "0"}, scheduler.pool
-
-        def make(kind: Any, name: str, about: str, labels: dict[str, Any], **options: Any) -> Any:
-            return kind(f"vllm:{name}", about, list(labels), registry=self.registry, **options)
-
-        def series(kind: Any, name: str, about: str, **options: Any) -> Any:
-            return make(kind, name, about, labels, **options).labels(**labels)
-
-        self._series = {name: series(Counter, name, about) for name, about in COUNTERS.items()}
+        self.labels = {"model_name": model_name, "engine": "0"}
+        self._series = {name: self.series(Counter, name, about) for name, about in COUNTERS.items()}
         for name, about in HISTOGRAMS.items():
             buckets = SECONDS if name.endswith("seconds") else TOKENS
-            self._series[name] = series(Histogram, name, about, buckets=buckets)
-        with_reason = labels | {"finished_reason": ""}
-        finishes = make(Counter, "request_success", "Sequences ended.", with_reason)
+            self._series[name] = self.series(Histogram, name, about, buckets=buckets)
+        finishes = self.family(Counter, "request_success", "Sequences ended.", "finished_reason")
         for reason in ("stop", "length", "abort", "error"):
-            self._series[reason] = finishes.labels(**labels, finished_reason=reason)
-        name, by_place = "spec_decode_num_accepted_tokens_per_pos", labels | {"position": ""}
-        about = "Draft tokens accepted, by their place in the draft."
-        accepted = make(Counter, name, about, by_place)
-        self._accepted_at = cache(lambda place: accepted.labels(**labels, position=place))
+            self._series[reason] = finishes.labels(**self.labels, finished_reason=reason)
         for name, about, read in (
             ("num_requests_running", "Sequences running.", lambda: len(scheduler.running)),
             ("num_requests_waiting", "Sequences waiting.", lambda: len(scheduler.waiting)),
             ("kv_cache_usage_perc", "Blocks in use, 0 to 1.", scheduler.usage),
         ):
-            series(Gauge, name, about).set_function(read)
+            self.series(Gauge, name, about).set_function(read)
         info = {
             "engine": "0",
             "block_size": BLOCK_SIZE,
-            "num_gpu_blocks": pool.size,
+            "num_gpu_blocks": scheduler.pool.size,
             "enable_prefix_caching": scheduler.caches_prefixes,
         }
-        make(Gauge, "cache_config_info", "The KV cache's settings.", info).labels(**info).set(1)
+        name, about = "vllm:cache_config_info", "The KV cache's settings."
+        Gauge(name, about, [*info], registry=self.registry).labels(**info).set(1)
+
+    def family(self, kind: Any, name: str, about: str, *labels: str, **options: Any) -> Any:
+        names = [*self.labels, *labels]
+        return kind(f"vllm:{name}", about, names, registry=self.registry, **options)
+
+    def series(self, kind: Any, name: str, about: str, **options: Any) -> Any:
+        return self.family(kind, name, about, **options).labels(**self.labels)
 
     def count_finish(self, reason: str) -> None:
         self._series[reason].inc()
-
-    def count_draft(self, tokens: int, accepted: int) -> None:
-        self._series["spec_decode_num_drafts"].inc()
-        self._series["spec_decode_num_draft_tokens"].inc(tokens)
-        self._series["spec_decode_num_accepted_tokens"].inc(accepted)
-        for place in range(tokens):
-            self._accepted_at(place).inc(place < accepted)
 
     def count_event(self, event: Event, times: Timeline, now: float) -> None:
         series = self._series

@@ -14,11 +14,13 @@ from corelm.model.load.plan import ModelPlan
 from corelm.model.prepared.cache import PreparedCache
 from corelm.model.run.runner import Job, Runner
 from corelm.model.start import start_model
+from corelm.server.engine.metrics import Metrics
 from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation import draft_plan
 from corelm.server.engine.speculation.costs import Arithmetic, Costs
 from corelm.server.engine.speculation.draft_cache import DraftCache, OwnCache, SharedCache
+from corelm.server.engine.speculation.draft_metrics import DraftMetrics
 from corelm.server.engine.speculation.draft_model import ModelDrafter
 from corelm.server.engine.speculation.drafter import Drafter
 from corelm.server.engine.speculation.lookup import PromptLookup
@@ -47,7 +49,10 @@ class Speculator:
         if self._plan and self.settings.model:
             draft_plan.check_tokenizer(self.settings.model, self._plan, tokenizer)
 
-    def start(self, served: ModelPlan, model: CausalLM, states: StatePool | None) -> None:
+    def start(
+        self, served: ModelPlan, model: CausalLM, states: StatePool | None, metrics: Metrics
+    ) -> None:
+        self.metrics = DraftMetrics(metrics)
         if not (plan := self._plan):
             return
         logger.info("Loading the draft model, %d MiB.", self.memory.weights >> 20)
