@@ -14,8 +14,9 @@ from corelm.configs.rescoring import Rescoring
 from corelm.model.check.kernels import Comparison, compare_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.loader import load_sample
-from corelm.model.load.memory import CachePlan, WindowPool
+from corelm.model.load.memory import CachePlan
 from corelm.model.load.plan import ModelPlan
+from corelm.model.load.slots import WindowPool
 from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.model.run.replay import HeadInputs, Replayer
 from corelm.ops.runtime.isa import FALLBACKS

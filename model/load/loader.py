@@ -14,7 +14,8 @@ from corelm.model.layers import CausalLM
 from corelm.model.load.memory import allocate_cache
 from corelm.model.load.plan import ModelPlan
 from corelm.model.load.quantizing import Quantizer
-from corelm.model.sources.base import Matrix, expert_shapes
+from corelm.model.sources.base import Matrix
+from corelm.model.sources.experts import expert_shapes
 from corelm.ops.experts import Experts
 from corelm.ops.formats.weight import Weight
 from corelm.ops.layer import KVSpec, Layer

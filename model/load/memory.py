@@ -11,6 +11,7 @@ from corelm.configs.engine import BLOCK_SIZE, MOST_REPLAYED_TOKENS, EngineConfig
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB
 from corelm.model.layers import CausalLM
+from corelm.model.load.slots import STATES, SlotRule, WindowPool
 from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.formats.kv_int8 import Int8KVCache
 from corelm.ops.layer import KVSpec, Layer, StateSpec
@@ -36,22 +37,6 @@ class Footprint(NamedTuple):
 
 
 NOTHING = Footprint(0, 0, 0, 0)
-
-
-class SlotRule(NamedTuple):
-    least: int = 2  # a sequence's state, and a snapshot for it to start from
-    most_each: int = 5  # for a sequence: its own, and snapshots of two prompts and their replies
-    share: float = 0.5  # of the cache, at most
-
-
-STATES = SlotRule()
-
-
-class WindowPool(NamedTuple):
-    """The blocks of layers with a window, if they have fewer than the others (windows.py)."""
-
-    size: int
-    table: torch.Tensor  # a window block for each block, which the scheduler keeps up to date
 
 
 class CachePlan(NamedTuple):
@@ -136,10 +121,7 @@ def plan_cache(
     promised = context_blocks * sizes.block if engine.max_model_len else sizes.block
     room = _room(sizes, free_memory, rule.least * sizes.state)
     budget = _budget(engine, sizes, room, promised, rule.least * sizes.state)
-    slots = 0
-    if sizes.state:
-        slots = min(int(budget * rule.share), budget - promised) // sizes.state
-        slots = max(rule.least, min(slots, rule.most_each * engine.max_num_seqs))
+    slots = rule.slots(sizes.state, budget, promised, engine.max_num_seqs)
     blocks = (budget - slots * sizes.state) // sizes.block
     if not engine.kv_cache_memory_bytes:
         blocks = min(blocks, engine.max_num_seqs * context_blocks)

@@ -14,6 +14,7 @@ from corelm.configs.model import ModelConfig
 from corelm.configs.speculation import MOST as MOST_DRAFT
 from corelm.model.layers import CausalLM
 from corelm.model.load import memory
+from corelm.model.load.slots import SlotRule, WindowPool
 from corelm.ops.layer import KVSpec
 
 LEAST_BLOCK_BYTES = 1024  # the scheduler's own record of a block takes about this much
@@ -48,13 +49,13 @@ def plan_cache(
     least = each + window_blocks_per_step(step_tokens)
     window_bytes = sum(memory.new_kv_cache(spec, 1, kv_dtype).nbytes for spec in specs)
     if (engine.max_model_len or max_positions) > least * BLOCK_SIZE:
-        rule = memory.SlotRule(least, each + least, 0.5 if window_bytes < sizes.block else 0.99)
+        rule = SlotRule(least, each + least, 0.5 if window_bytes < sizes.block else 0.99)
         apart = sizes._replace(
             block=max(LEAST_BLOCK_BYTES, sizes.block - window_bytes), state=window_bytes
         )
         try:
             plan = memory.plan_cache(engine, max_positions, apart, free_memory, rule)
-            pool = memory.WindowPool(plan.slots, torch.zeros(plan.blocks, dtype=torch.int32))
+            pool = WindowPool(plan.slots, torch.zeros(plan.blocks, dtype=torch.int32))
             return plan._replace(
                 slots=0, window_pool=pool, kv_bytes=plan.kv_bytes + plan.slots * window_bytes
             )

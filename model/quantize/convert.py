@@ -21,7 +21,8 @@ from corelm.model.quantize.routed import RoutedInputs
 from corelm.model.quantize.statistics import InputMoment, InputStatistics
 from corelm.model.quantize.streams import TextStream, cache_for
 from corelm.model.quantize.writer import CheckpointWriter
-from corelm.model.sources.base import Shapes, expert_shapes
+from corelm.model.sources.base import Shapes
+from corelm.model.sources.experts import expert_shapes
 from corelm.model.sources.stored import stem
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from corelm.configs.errors import StartError, first_line
+from corelm.model.sources.experts import expert_shapes, stacked_expert
 from corelm.model.sources.files import ModelFiles, file_stamps, read_json
 from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.formats.weight import Weight
@@ -124,17 +125,10 @@ class Source:
         return [*tables[-1:]] if len(tables) == 1 or torch.equal(*tables) else [*tables]
 
     def expert(self, name: str, index: int, shape: tuple[int, ...], kernels: Any) -> list[Matrix]:
-        """Its gate and up projections, and its down projection. `shape` is [count, width, hidden].
-
-        Qwen3.5 stores all experts in one tensor for each.
-        """
-        count, width, hidden = shape
-        if f"{name}.gate_up_proj" not in self.types:
-            return [self.matrix(own, kernels) for own in expert_shapes(name, index, width, hidden)]
-        return [
-            self.tensor(f"{name}.gate_up_proj", count, 2 * width, hidden)[index].clone(),
-            self.tensor(f"{name}.down_proj", count, hidden, width)[index].clone(),
-        ]
+        """Its gate and up projections, and its down one. `shape` is [count, width, hidden]."""
+        if f"{name}.gate_up_proj" in self.types:
+            return [*stacked_expert(self.tensor, name, index, *shape)]
+        return [self.matrix(own, kernels) for own in expert_shapes(name, index, *shape[1:])]
 
     def calibrate(self, parent: str, cache: KVCache) -> None:
         """Gives the cache of the attention at `parent` its balance, if the files hold one."""
@@ -145,8 +139,3 @@ class Source:
                 f"the checkpoint has the tensor {min(self._unread)}, "
                 "for which config.json has no place: do the two belong together?"
             )
-
-
-def expert_shapes(name: str, index: int, width: int, hidden: int) -> tuple[Shapes, Shapes]:
-    gate_up: Shapes = {f"{name}.{index}.{p}_proj.weight": (width, hidden) for p in ("gate", "up")}
-    return gate_up, {f"{name}.{index}.down_proj.weight": (hidden, width)}

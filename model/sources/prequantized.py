@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from corelm.configs.errors import StartError
-from corelm.model.sources.base import FLOAT_TYPES, Matrix, Shapes, expert_shapes
+from corelm.model.sources.base import FLOAT_TYPES, Matrix, Shapes
+from corelm.model.sources.experts import expert_shapes
 from corelm.model.sources.files import USE_UNQUANTIZED
 from corelm.model.sources.safetensors import SafetensorsSource
 from corelm.model.sources.stored import stem

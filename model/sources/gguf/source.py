@@ -13,7 +13,8 @@ from torch import Tensor
 
 from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB
-from corelm.model.sources.base import FLOAT_TYPES, Matrix, Shapes, Source, expert_shapes
+from corelm.model.sources.base import FLOAT_TYPES, Matrix, Shapes, Source
+from corelm.model.sources.experts import expert_shapes
 from corelm.model.sources.files import ModelFiles, file_stamps
 from corelm.model.sources.gguf.architectures import ARCHITECTURES
 from corelm.model.sources.gguf.config import describe, sampling_defaults

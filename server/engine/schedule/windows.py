@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from corelm.configs.engine import BLOCK_SIZE
-from corelm.model.load.memory import WindowPool
+from corelm.model.load.slots import WindowPool
 from corelm.model.load.windows import AHEAD, window_blocks_per_sequence, window_blocks_per_step
 from corelm.server.engine.schedule.scheduler import SPARE_BLOCKS, Hits, S, Scheduler
 from corelm.server.engine.schedule.states import SlotPool

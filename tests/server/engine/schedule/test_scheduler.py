@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corelm.configs.engine import BLOCK_SIZE
-from corelm.model.load.memory import WindowPool
+from corelm.model.load.slots import WindowPool
 from corelm.model.load.windows import window_blocks_per_sequence, window_blocks_per_step
 from corelm.server.engine.schedule.blocks import BlockPool
 from corelm.server.engine.schedule.recurrent import RecurrentScheduler
