@@ -131,7 +131,7 @@ def test_other_code_prepares_its_own(tiny, start, tmp_path, monkeypatch):
     source = tmp_path / "corelm/ops/formats/plain.py"
     source.parent.mkdir(parents=True)
     monkeypatch.setattr("corelm.__path__", [*sys.modules["corelm"].__path__, source.parents[2]])
-    monkeypatch.setattr(cache, "_code_version", cache._code_version.__wrapped__)
+    monkeypatch.setattr(cache, "code_version", cache.code_version.__wrapped__)
     for text, is_cold in (("a", True), ("a", False), ("b", True)):
         source.write_text(text)
         assert start(tiny)[1] == is_cold

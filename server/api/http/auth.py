@@ -7,12 +7,21 @@ from collections.abc import Sequence
 
 from starlette.requests import Request
 
+from corelm.configs.api import ApiConfig
 from corelm.configs.errors import RequestError
 
 OPEN_PATHS = ("/", "/health", "/metrics")  # all others need the key
 # A site can point a public name at this server (DNS rebinding), but no address and no local name.
 PUBLIC_ORIGIN = re.compile(r"null|https?://[^\[]*\.(?P<top_level>[a-z][^.:]*)\.?(:\d+)?")
 LOCAL_DOMAINS = ("localhost", "local", "internal", "lan", "home", "arpa")
+
+
+def tenant_of(request: Request, settings: ApiConfig) -> str:
+    """Raises if its sender may not use the server. Without keys, all are one tenant."""
+    if settings.api_key:
+        return authenticate(request, settings.api_key)
+    check_origin(request, settings.allowed_origins)
+    return ""
 
 
 def authenticate(request: Request, keys: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from corelm.configs.api import ApiConfig
 from corelm.configs.errors import RequestError
-from corelm.server.api.http.auth import authenticate, check_origin
+from corelm.server.api.http.auth import tenant_of
 from corelm.server.api.http.body_limits import read_body
 from corelm.server.api.http.errors import ErrorResponse
 from corelm.server.api.http.queue_limits import QueueLimits, Ticket
@@ -19,10 +19,7 @@ SLICE_BYTES = 64 << 10
 
 class RequestMiddleware:
     def __init__(self, app: ASGIApp, settings: ApiConfig, queue_limits: QueueLimits) -> None:
-        self.app = app
-        self.queue_limits = queue_limits
-        self.api_keys, self.allowed_origins = settings.api_key, settings.allowed_origins
-        self.returns_id = settings.enable_request_id_headers
+        self.app, self.settings, self.queue_limits = app, settings, queue_limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -36,7 +33,7 @@ class RequestMiddleware:
             return unread.pop() if unread else await receive()
 
         async def labelled(message: Message) -> None:
-            if self.returns_id and message["type"] == "http.response.start":
+            if self.settings.enable_request_id_headers and message["type"] == "http.response.start":
                 label = b"x-request-id", state.id.encode("latin-1")
                 message = {**message, "headers": [*message["headers"], label]}
             if message["type"] == "http.response.body" and "ticket" in scope["state"]:
@@ -46,7 +43,7 @@ class RequestMiddleware:
 
         with ExitStack() as held, suppress(ClientDisconnect):
             try:
-                state.tenant = self._tenant(request)
+                state.tenant = tenant_of(request, self.settings)
                 if request.method == "POST":
                     state.ticket = held.enter_context(self.queue_limits.ticket())
                     body = await read_body(request, state.ticket)
@@ -57,12 +54,6 @@ class RequestMiddleware:
                 return await ErrorResponse(error)(scope, receive, labelled)
             await self.app(scope, replayed, labelled)
         return None
-
-    def _tenant(self, request: Request) -> str:
-        if self.api_keys:
-            return authenticate(request, self.api_keys)
-        check_origin(request, self.allowed_origins)
-        return ""
 
 
 async def _send_body(send: Send, message: Message, ticket: Ticket) -> None:

@@ -7,15 +7,12 @@ from pydantic import Field, model_validator
 
 from corelm.configs.sampling import SamplingParams
 from corelm.server.api.http.service import Service
-from corelm.server.api.openai import llama_cpp
+from corelm.server.api.openai.llama_cpp import UNLIMITED, LlamaCppFields
 from corelm.server.api.openai.structured import ResponseFormat, StructuredOutputs, answer_grammar
 from corelm.server.engine.request import EngineRequest
 from corelm.server.schema import Schema, TokenIds
 from corelm.server.text.grammar import Grammar
 from corelm.server.text.reply_form import PLAIN_TEXT, ReplyForm
-
-LIMITS = ("max_tokens", "max_completion_tokens")
-UNLIMITED = 2**62
 
 
 class StreamOptions(Schema):
@@ -23,7 +20,7 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Schema):
+class GenerationBody(LlamaCppFields):
     not_implemented = (
         dict.fromkeys(["guided_choice", "guided_grammar", "guided_json", "guided_regex"])
         | dict.fromkeys(["kv_transfer_params", "logits_processors", "vllm_xargs"])
@@ -61,16 +58,6 @@ class GenerationBody(Schema):
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _in_our_words(cls, data: Any) -> Any:
-        """From llama.cpp's, in which -1 is no limit."""
-        if not isinstance(data, dict):
-            return data
-        if data.keys() & llama_cpp.FIELDS:
-            data = llama_cpp.translated(data)
-        return data | {name: UNLIMITED for name in LIMITS if data.get(name) == -1}
 
     @model_validator(mode="after")
     def _options_fit_the_stream(self) -> Self:
