@@ -1,6 +1,7 @@
 """Causal grouped-query attention over a paged KV cache."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,16 +36,21 @@ class PagedAttention(CustomOp):
         super().__init__(ops)
         self.cache_spec = KVSpec(kv_heads, head_size, window)
         self.scale, self.window = scale or head_size**-0.5, window
-        self._multiplies_in_bfloat16 = ops.multiplies_in_bfloat16
+        self._ops = ops
 
     @property
     def rounds_to_bfloat16(self) -> bool:
-        return self._multiplies_in_bfloat16 and self.cache.data.dtype == torch.bfloat16
+        return self._ops.multiplies_in_bfloat16 and self.cache.data.dtype == torch.bfloat16
+
+    @property
+    def rounds_to_bytes(self) -> bool:
+        return self._ops.attends_in_bytes and self.cache.data.dtype == torch.int8
 
     @property
     def tolerance(self) -> float:
-        """Softmax weights in bfloat16 meet values that may cancel."""
-        return 3e-2 if self.rounds_to_bfloat16 else super().tolerance
+        """Softmax weights in bfloat16 meet values that may cancel. A byte can be off by a step."""
+        rounded = 3e-2 if self.rounds_to_bfloat16 else 1e-2 * self.rounds_to_bytes
+        return rounded or super().tolerance
 
     def forward_native(
         self, query: Tensor, key: Tensor, value: Tensor, layout: BatchLayout
@@ -60,10 +66,8 @@ class PagedAttention(CustomOp):
         for rows, table in sequences:
             positions, window = layout.positions[rows, None], self.window or 2**30
             past = torch.arange(max(0, int(positions[0]) + 1 - window), int(positions[-1]) + 1)
-            stored = self.cache.fetch(table[past // BLOCK_SIZE], past % BLOCK_SIZE)
-            out[rows] = self._attend(
-                query[rows], stored, (past > positions) | (past <= positions - window)
-            )
+            is_hidden = (past > positions) | (past <= positions - window)
+            out[rows] = self._attend(query[rows], table[past // BLOCK_SIZE], past, is_hidden)
         return out.flatten(1)
 
     def forward_cpu(self, query: Tensor, key: Tensor, value: Tensor, layout: BatchLayout) -> Tensor:
@@ -74,12 +78,15 @@ class PagedAttention(CustomOp):
         self.kernels.paged_attention(out, *cache, query, key, value, *places, *options)
         return out
 
-    def _attend(self, query: Tensor, stored: Tensor, is_hidden: Tensor) -> Tensor:
-        keys, values = stored.unbind(2)  # [past, kv_heads, head_size]
+    def _attend(self, query: Tensor, blocks: Tensor, past: Tensor, is_hidden: Tensor) -> Tensor:
+        cache: Any = self.cache
+        keys, values = cache.fetch(blocks, past % BLOCK_SIZE).unbind(2)  # [past, kv_heads, size]
         query = query.bfloat16().float() if self.rounds_to_bfloat16 else query
         groups = query.unflatten(1, (keys.shape[1], -1))
+        groups = cache.round_queries(groups) if self.rounds_to_bytes else groups
         scores = torch.einsum("thgd,phd->hgtp", groups, keys) * self.scale
         weights = scores.masked_fill(is_hidden, -math.inf).softmax(dim=-1)
+        weights = cache.round_weights(weights, blocks, past) if self.rounds_to_bytes else weights
         # Zero times NaN is NaN, which a hidden token must not pass to those that do not see it.
         out = torch.einsum("hgtp,phd->thgd", weights, values.nan_to_num(0, 0, 0))
         sees_nan = (~is_hidden).float() @ (~values.isfinite()).flatten(1).float() > 0

@@ -56,6 +56,10 @@ inline void store_some(float* target, Floats vector, int64_t count) {
   for (int lane = 0; lane < count; lane++) target[lane] = vector[lane];
 }
 
+// For a loop over activations, which in prefill outgrow the L2 cache. The CPU's own prefetching
+// starts anew at each page, and falls behind.
+ALWAYS_INLINE inline void fetch_ahead(const float* place) { __builtin_prefetch(place + 512); }
+
 // Forces the value into a register here. Otherwise GCC defers additions and spills registers.
 inline Ints in_register(Ints value) {
 #ifdef __x86_64__
@@ -107,6 +111,16 @@ inline float max_lanes(Floats values) {
   return values[0];
 }
 
+// A size is the bits of a float that has no sign. As integers they compare sooner, and NaN's are
+// the largest.
+inline Ints larger_size(Ints a, Ints b) { return a > b ? a : b; }
+
+inline float largest_size(Ints sizes) {
+  UNROLLED_FOR (int level = 0; level < kLaneBits; level++)
+    sizes = larger_size(sizes, Ints(partner(Floats(sizes), 1 << level)));
+  return Floats(sizes)[0];
+}
+
 // e^x for x <= 0, to 2 units in the last place. It is exactly 0 below -80, which keeps slow
 // denormal numbers out of later products. NaN stays NaN.
 inline Floats exp_negative(Floats x) {
@@ -133,6 +147,7 @@ template <Floats Activation(Floats)>
 void apply_gate(float* out, const float* x, const float* gate, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const int64_t left = count - i;
+    fetch_ahead(gate + i), fetch_ahead(x + i), fetch_ahead(out + i);
     store_some(out + i, Activation(load_some(gate + i, left)) * load_some(x + i, left), left);
   }
 }
@@ -140,10 +155,22 @@ void apply_gate(float* out, const float* x, const float* gate, int64_t count) {
 inline float sum_of_squares(const float* x, int64_t count) {
   Floats squares{};
   for (int64_t i = 0; i < count; i += kLanes) {
+    fetch_ahead(x + i);
     const Floats values = load_some(x + i, count - i);
     squares = multiply_add(values, values, squares);
   }
   return sum_lanes(squares);
+}
+
+// out = combine(a, b), a vector at a time.
+ALWAYS_INLINE inline void map_pairs(float* out, const float* a, const float* b, int64_t count,
+                                    const auto& combine) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    fetch_ahead(a + i), fetch_ahead(b + i), fetch_ahead(out + i);
+    store(out + i, combine(load(a + i), load(b + i)));
+  }
+  for (; i < count; i++) out[i] = combine(a[i], b[i]);
 }
 
 inline float widen(Bf16 value) { return std::bit_cast<float>(uint32_t(value) << 16); }

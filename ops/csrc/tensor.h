@@ -79,6 +79,11 @@ struct Output : Tensor {
   }
 };
 
+// GCC drops a call that does nothing but prefetch, unless it is inlined.
+__attribute__((always_inline)) inline void prefetch_floats(const float* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(values + i);
+}
+
 // Reads a float32 tensor of any strides by rows, counted over all axes but the last.
 class Rows {
  public:
@@ -88,12 +93,7 @@ class Rows {
 
   // Returns the row as a contiguous array: in place if it is one, or else copied into `spare`.
   const float* read(int64_t row, std::vector<float>& spare) const {
-    const float* start = static_cast<const float*>(tensor_.address);
-    for (int axis = tensor_.rank - 2; axis > 0; axis--) {
-      start += row % tensor_.shape[axis] * tensor_.strides[axis];
-      row /= tensor_.shape[axis];
-    }
-    start += row * tensor_.strides[0];
+    const float* start = start_of(row);
     const int64_t step = tensor_.strides[tensor_.rank - 1];
     if (step == 1) return start;
     spare.resize(tensor_.width());
@@ -101,7 +101,20 @@ class Rows {
     return spare.data();
   }
 
+  __attribute__((always_inline)) void prefetch(int64_t row) const {
+    prefetch_floats(start_of(row), tensor_.width());
+  }
+
  private:
+  const float* start_of(int64_t row) const {
+    const float* start = static_cast<const float*>(tensor_.address);
+    for (int axis = tensor_.rank - 2; axis > 0; axis--) {
+      start += row % tensor_.shape[axis] * tensor_.strides[axis];
+      row /= tensor_.shape[axis];
+    }
+    return start + row * tensor_.strides[0];
+  }
+
   const Tensor& tensor_;
 };
 

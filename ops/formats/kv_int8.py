@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.formats.rounding import ROTATION, rotate, to_steps
 from corelm.ops.layer import KVSpec
 from corelm.ops.runtime.memory import untouched
+
+SEGMENT = 256  # positions whose softmax weights share a scale
 
 
 class Int8KVCache(KVCache):
@@ -29,3 +32,18 @@ class Int8KVCache(KVCache):
         stored = self.data[blocks, :, :, offsets].float()
         steps = self.scales[:, :, blocks, offsets].permute(2, 0, 1)[..., None]
         return rotate(stored * steps / ROTATION)[..., : self.head_size] * self.balance
+
+    def round_queries(self, queries: Tensor) -> Tensor:
+        """[tokens, kv_heads, group, head_size], as csrc/attention/bytes.h rounds them."""
+        factors = self.balance[:, :1]
+        whole, steps = to_steps(rotate(queries * factors), 127)
+        return rotate(whole * steps / ROTATION)[..., : self.head_size] / factors
+
+    def round_weights(self, weights: Tensor, blocks: Tensor, positions: Tensor) -> Tensor:
+        """The same for softmax weights, [kv_heads, group, tokens, positions]."""
+        scales = self.scales[:, 1, blocks, positions % BLOCK_SIZE].nan_to_num(1)[:, None, None]
+        first, end = int(positions[0]) % SEGMENT, int(positions[-1]) + 1
+        scaled = pad(weights * scales, (first, -end % SEGMENT)).unflatten(3, (-1, SEGMENT))
+        whole, steps = to_steps(scaled / scales.amax(), 255)
+        rounded = (whole * steps).flatten(3)[..., first : first + len(positions)]
+        return rounded * (scales.amax() / scales)

@@ -1,6 +1,5 @@
 // What an int8 cache adds to attention. A key or value is divided by its head's per-feature
-// factors (the balance), rotated, and quantized with a scale of its own. Queries and softmax
-// weights are quantized to int16 for their products with the cache.
+// factors (the balance), rotated, and quantized with a scale of its own.
 #pragma once
 #include "attention/kv_cache.h"
 #include "quantized/rounding.h"
@@ -29,15 +28,14 @@ struct Int8Codec {
     return balance + (2 * head + part) * head_size;
   }
 
-  void write(const KvCache<int8_t>& cache, int64_t block, int64_t head, int token, const float* key,
-             const float* value) const {
-    float steps[2][kMostFeatures];
+  // Stores one token's scales, and leaves its key and value in `whole`.
+  void encode(float (&whole)[2][kMostFeatures], int64_t block, int64_t head, int token,
+              const float* key, const float* value) const {
     for (const Part part : {kKeys, kValues}) {
       const float *source = part == kKeys ? key : value, *factors = balance_of(head, part);
-      fill_rotated(steps[part], head_size, [&](int64_t i) { return source[i] / factors[i]; });
-      scales_of(head, part, block)[token] = to_steps(steps[part], padded, 127);
+      fill_rotated(whole[part], head_size, [&](int64_t i) { return source[i] / factors[i]; });
+      scales_of(head, part, block)[token] = to_steps(whole[part], padded, 127);
     }
-    cache.write(block, head, token, steps[kKeys], steps[kValues], padded);
   }
 
   void prefetch(const int32_t* table, int count, int64_t head) const {
@@ -47,38 +45,10 @@ struct Int8Codec {
           .prefetch<kBlock * sizeof(float)>(0);
   }
 
-  // Both encoders return the factor that turns their product's integer sums into floats.
-  float encode_query(float* target, const float* query, int64_t head) const {
-    const float* factors = balance_of(head, kKeys);
-    fill_rotated(target, head_size, [&](int64_t i) { return query[i] * factors[i]; });
-    return to_steps(target, padded, 32767) / kRotation;
-  }
-
-  // A masked token has a weight of zero, and its scale may be anything, even NaN.
-  float encode_weights(int16_t* target, float* weights, const int32_t* table, int count,
-                       int64_t head) const {
-    Floats largest{}, zero_if_finite{};
-    for (int block = 0; block < count; block++)
-      UNROLLED_FOR (int i = 0; i < kBlock; i += kLanes) {
-        const Floats weight = load(weights + block * kBlock + i);
-        const Floats scale = load(scales_of(head, kValues, table[block]) + i);
-        const Floats scaled = weight != 0.f ? weight * scale : weight;
-        largest = max_of(largest, scaled), zero_if_finite += scaled * 0.f;
-        store(weights + block * kBlock + i, scaled);
-      }
-    const float step = max_lanes(largest) / 32767 + 1e-30f, inverse = 1 / step;
-    for (int i = 0; i < count * kBlock; i += kLanes)
-      store_whole(target + i, load(weights + i) * inverse);
-    return (step + sum_lanes(zero_if_finite)) / kRotation;
-  }
-
-  void decode_scores(float* scores, float step, const int32_t* table, int count,
-                     int64_t head) const {
-    for (int block = 0; block < count; block++, scores += kBlock)
-      UNROLLED_FOR (int i = 0; i < kBlock; i += kLanes) {
-        const Floats scale = load(scales_of(head, kKeys, table[block]) + i);
-        store(scores + i, to_floats(load<Ints>(scores + i)) * (scale * step));
-      }
+  // Returns the factor that, with a key's scale, turns their integer dot product into a score.
+  float encode_query(float* whole, const float* query, int64_t head, float most) const {
+    fill_rotated(whole, query, balance_of(head, kKeys), head_size);
+    return to_steps(whole, padded, most) / kRotation;
   }
 
   void decode_values(float* values, int64_t head) const {

@@ -56,7 +56,7 @@ class IntegerMatrix : public Matrix {
     thread_local Scratch scratch;
     float* steps = scratch.floats(weight_.padded);
     const float* balance = weight_.balance;
-    fill_rotated(steps, inputs, [&](int64_t i) { return source[i] * balance[i]; });
+    fill_rotated(steps, source, balance, inputs);
     for (int64_t chunk = 0; chunk < weight_.chunks; chunk++, steps += kChunk) {
       const int size = weight_.chunk_size(chunk);
       const float step = to_steps<true>(steps, size, 127);

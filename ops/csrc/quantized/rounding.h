@@ -36,20 +36,27 @@ inline void fill_rotated(float* __restrict target, int64_t width, const auto& va
   rotate(target, width);
 }
 
+// The same for values times their factors.
+inline void fill_rotated(float* target, const float* values, const float* factors, int64_t width) {
+  map_pairs(target, values, factors, width, [](auto a, auto b) { return a * b; });
+  std::fill(target + width, target + round_up(width, kRotation), 0.f);
+  rotate(target, width);
+}
+
 // Quantizes values in place to integers of magnitude up to `most`, and returns the scale (the size
 // of one step). The scale is NaN unless all values are finite. With BoundPairs, the sum of each
 // pair of neighbours is also at most `most` + 1 in magnitude, which dot_quads needs.
 template <bool BoundPairs = false>
 float to_steps(float* values, int64_t count, float most) {
-  Floats largest{}, zero_if_finite{};
+  Ints sizes{};
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats some = load(values + i);
-    largest = max_of(largest, abs_of(some));
-    if constexpr (BoundPairs) largest = max_of(largest, abs_of(some + partner(some, 1)));
-    zero_if_finite += some * 0.f;
+    Ints size = Ints(abs_of(some));
+    if constexpr (BoundPairs) size = larger_size(size, Ints(abs_of(some + partner(some, 1))));
+    sizes = larger_size(sizes, size);
   }
-  const float step = max_lanes(largest) / most + 1e-30f, inverse = 1 / step;
+  const float largest = largest_size(sizes), step = largest / most + 1e-30f, inverse = 1 / step;
   for (int64_t i = 0; i < count; i += kLanes)
     store(values + i, rounded(load(values + i) * inverse));
-  return step + sum_lanes(zero_if_finite);
+  return step + largest * 0;
 }
