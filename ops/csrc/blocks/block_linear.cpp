@@ -35,14 +35,14 @@ ALWAYS_INLINE inline Vector reduce_each(Vector (&parts)[kLanes], const auto& com
 // Rounds each group as to_steps does (quantized/rounding.h). A lane stands for half a group.
 void round_chunk(int8_t* whole, GroupTerms& terms, const float* x) {
   constexpr int kHalf = kGroupInputs / 2;
-  const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };  // NaN's bits are the largest
   for (int first = 0; first < kChunkGroups;
        first += kLanes / 2, x += kLanes * kHalf, whole += kLanes * kHalf) {
     Ints sizes[kLanes] = {};
     UNROLLED_FOR (int i = 0; i < kLanes * kHalf; i += kLanes)
-      sizes[i / kHalf] = larger(sizes[i / kHalf], Ints(abs_of(load(x + i))));
-    const Floats of_halves = Floats(reduce_each(sizes, larger));
-    const Floats largest = Floats(larger(Ints(of_halves), Ints(partner(of_halves, 1))));
+      sizes[i / kHalf] = larger_size(sizes[i / kHalf], Ints(abs_of(load(x + i))));
+    UNROLLED_FOR (int i = 0; i < kLanes * kHalf; i += 16) fetch_ahead(x + i);
+    const Floats of_halves = Floats(reduce_each(sizes, larger_size));
+    const Floats largest = Floats(larger_size(Ints(of_halves), Ints(partner(of_halves, 1))));
     const Floats steps = largest / 127 + 1e-30f + largest * 0, inverses = 1 / steps;
     Floats sums[kLanes] = {};
     UNROLLED_FOR (int i = 0; i < kLanes * kHalf; i += kLanes) {

@@ -9,6 +9,7 @@
 #pragma once
 #include <array>
 
+#include "blocks/float16.h"
 #include "matmul/product.h"
 
 constexpr int kGroupInputs = 32;
@@ -33,29 +34,17 @@ struct Scales {
   Floats first, second;
 };
 
-// Subnormal values, which are common here, never meet slow floating-point arithmetic.
-inline Floats from_float16(Words bits) {
-  const Ints size = Ints(bits & 0x7fff);
-  const Ints normal = (size << 13) + (size >= 0x7c00 ? Ints{} + (224 << 23) : 112 << 23);
-  const Ints value = size < 0x400 ? Ints(to_floats(size) * 0x1p-24f) : normal;
-  return Floats(Words(value) | bits >> 15 << 31);
-}
-
-// The scale bytes of a chunk, for a vector of columns. They lie in pairs, [pair][column], where a
-// word holds the pairs of the columns j and j + 16.
+// The scale bytes of a chunk, for a vector of columns. They lie in pairs, [pair][column].
 struct ScaleBytes {
   const uint8_t* start;
   int column;
 
   static constexpr int offset(int at, int column) {
-    return (at & ~1) * kPanel + column % 16 * 4 + column / 16 * 2 + at % 2;
+    return (at & ~1) * kPanel + 2 * column + at % 2;
   }
-  Words pair(int at) const {
-    const Words both = load<Words>(start + offset(at, column % 16));
-    return column < 16 ? both & 0xffff : both >> 16;
-  }
-  Words byte(int at) const { return pair(at & ~1) >> at % 2 * 8 & 255; }
-  Floats float16(int at) const { return from_float16(pair(at)); }
+  Words pair(int at) const { return load_halves(start + offset(at, column)); }
+  Words byte(int at) const { return at % 2 ? pair(at - 1) >> 8 : pair(at) & 255; }
+  Floats float16(int at) const { return load_float16(start + offset(at, column)); }
 };
 
 // Byte i holds the codes i and i + 16.

@@ -53,7 +53,7 @@ constexpr float kMostLaneSum = 1023 - 16 - 1;  // see below; the 1 allows for fl
 // these halves may add up to at most 1023. Rounding adds up to 16, before and after rescaling.
 inline void quantize_input(float* whole, float* steps, const float* x, const float* balance,
                            int64_t inputs) {
-  fill_rotated(whole, inputs, [&](int64_t i) { return x[i] * balance[i]; });
+  fill_rotated(whole, x, balance, inputs);
   const int64_t padded = round_up(inputs, kRotation);
   for (int64_t start = 0; start < padded; start += kChunk, whole += kChunk) {
     const int size = std::min<int64_t>(kChunk, padded - start);

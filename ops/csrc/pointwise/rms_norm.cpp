@@ -1,3 +1,5 @@
+#include <functional>
+
 #include "registry.h"
 #include "threads.h"
 
@@ -5,7 +7,7 @@ namespace {
 
 void normalize(float* out, const float* x, const float* weight, int64_t width, float eps) {
   const float scale = 1 / std::sqrt(sum_of_squares(x, width) / width + eps);
-  for (int64_t i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+  map_pairs(out, x, weight, width, [=](auto value, auto gain) { return value * scale * gain; });
 }
 
 }  // namespace
@@ -36,7 +38,7 @@ void add_rms_norm(const Output& out, const Output& sum, const Tensor& x, const T
     std::vector<float> spare_a, spare_b;
     const float *a = inputs.read(row, spare_a), *b = residuals.read(row, spare_b);
     float* total = sums + row * width;
-    for (int64_t i = 0; i < width; i++) total[i] = a[i] + b[i];
+    map_pairs(total, a, b, width, std::plus{});
     normalize(results + row * width, total, weights, width, eps);
   });
 }

@@ -43,6 +43,8 @@ void rotary_embedding(const Output& out, const Tensor& x, const Tensor& position
     const float* angles = table + row_of(row / rows_per_token) * rotated;
     float* target = results + row * width;
     for (int64_t head = 0; head < width; head += head_size) {
+      for (int64_t i = head; i < head + head_size; i += 16)
+        fetch_ahead(source + i), fetch_ahead(target + i);
       (neox ? rotate<true> : rotate<false>)(target + head, source + head, angles, rotated / 2);
       std::copy(source + head + rotated, source + head + head_size, target + head + rotated);
     }
