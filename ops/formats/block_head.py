@@ -12,11 +12,25 @@ import torch
 from torch import Tensor
 
 from corelm.configs.rescoring import Rescoring
-from corelm.ops.formats.blocks import LOWER_BITS, UPPER_BITS, Blocks, BlockWeight, round_inputs
+from corelm.ops.formats.blocks import (
+    LOWER_BITS,
+    UPPER_BITS,
+    Blocks,
+    BlockWeight,
+    Type,
+    round_inputs,
+)
 from corelm.ops.formats.rescoring import chosen_tokens
 from corelm.ops.formats.rounding import CHUNK
 from corelm.ops.formats.weight import KernelWeight, Weight
 from corelm.ops.runtime.memory import untouched
+
+# Q8_0 is otherwise so exact that the usual margin would add an eighth to its KL.
+EXTRA_MARGINS = {Type.Q8_0: 4.0}
+
+
+def widened(rule: Rescoring, kind: int) -> Rescoring:
+    return rule._replace(margin=rule.margin + EXTRA_MARGINS.get(Type(kind), 0))
 
 
 def block_table(blocks: Blocks, inputs: int) -> Weight:
@@ -37,6 +51,7 @@ class BlockHead(Weight):
     def rescore(
         self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor, rule: Rescoring
     ) -> None:
+        rule = widened(rule, self.whole.parts[0].type)
         is_chosen, x = chosen_tokens(logits, wanted, required, rule), round_inputs(x)
         for ids in is_chosen.any(dim=0).nonzero()[:, 0].split(4096):
             logits[:, ids] += x @ (self.whole.rows(ids) - self.scan.rows(ids)).T * is_chosen[:, ids]
@@ -70,4 +85,5 @@ class RescoredBlocks(KernelWeight):
     def rescore(
         self, logits: Tensor, x: Tensor, wanted: Tensor, required: Tensor, rule: Rescoring
     ) -> None:
+        rule = widened(rule, self.type)
         self.kernels.rescore_blocks(logits, x, self.lower, self.type, wanted, required, *rule)

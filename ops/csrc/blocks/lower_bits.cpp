@@ -30,26 +30,36 @@ struct Lower {
     }
   }
 
-  // Calls use(i, weights) for each vector of what a row's lower bits add to its upper ones.
-  ALWAYS_INLINE static void each(const uint8_t* row, int64_t inputs, const auto& use) {
-    using Narrow = uint8_t __attribute__((vector_size(kLanes)));
-    using Half = uint16_t __attribute__((vector_size(2 * kLanes)));
-    for (int64_t start = 0; start < inputs; start += kChunk, row += kChunkBytes)
-      UNROLLED_FOR (int span = 0; span < kChunk / 16; span++) {
-        const Floats scale = scale_of(row, span);
-        UNROLLED_FOR (int at = 16 * span; at < 16 * span + 16; at += kLanes) {
-          const Half halves =
-              __builtin_convertvector(load<Narrow>(row + kScaleBytes + at % kRun), Half);
-          const Ints fields = __builtin_convertvector(halves, Ints) >> at / kRun * kBits;
-          use(start + at, scale * to_floats((fields & ((1 << kBits) - 1)) - (1 << (kBits - 1))));
-        }
-      }
+  static constexpr int kSpans = kBits == 2 ? 16 : 8;  // of a chunk, each with its scale
+  static constexpr int kHalfRange = 1 << (kBits - 1);
+  using SpanScales = float[16];
+
+  ALWAYS_INLINE static void read_scales(SpanScales& scales, const uint8_t* chunk) {
+    if constexpr (kBits == 2) {
+      const float unit = from_float16(load<uint16_t>(chunk + 16) + Words{})[0];
+      for (int span = 0; span < kSpans; span++) scales[span] = unit * int8_t(chunk[span]);
+    } else {  // it reads on into the bits, which is harmless
+      UNROLLED_FOR (int span = 0; span < kSpans; span += kLanes)
+        store(scales + span, load_float16(chunk + 2 * span));
+    }
   }
 
-  // Of 16 inputs.
-  ALWAYS_INLINE static Floats scale_of(const uint8_t* chunk, int span) {
-    const auto float16 = [&](int at) { return from_float16(load<uint16_t>(chunk + at) + Words{}); };
-    return kBits == 2 ? float16(16) * float(int8_t(chunk[span])) : float16(span / 2 * 2);
+  // The lower bits of a vector's worth of inputs, from input `at` of the chunk.
+  ALWAYS_INLINE static Bytes levels(const uint8_t* chunk, int at) {
+    const Words fields = load<Words>(chunk + kScaleBytes + at % kRun) >> at / kRun * kBits;
+    return Bytes(fields & 0x01010101u * ((1 << kBits) - 1));
+  }
+
+  // Adds what a row's lower bits add to its upper ones.
+  static void add_to_row(float* weights, const uint8_t* row, int64_t inputs) {
+    for (int64_t start = 0; start < inputs; start += kChunk, row += kChunkBytes) {
+      SpanScales scales;
+      read_scales(scales, row);
+      uint8_t own[kChunk];
+      for (int at = 0; at < kChunk; at += sizeof(Bytes)) store(own + at, levels(row, at));
+      for (int at = 0; at < std::min<int64_t>(kChunk, inputs - start); at++)
+        weights[start + at] += scales[at * kSpans / kChunk] * (own[at] - kHalfRange);
+    }
   }
 };
 
@@ -72,15 +82,21 @@ class BlockLowerBits : public LowerBits {
         padded_(round_up(inputs_, kChunk)),
         row_bytes_(lower.width()),
         bytes_(lower.dense<uint8_t>()),
-        rounded_(x.rows() * padded_) {}
+        x_(x.rows() * padded_ / sizeof(Bytes)) {}
 
   // It is rounded as the scan rounds it.
   float set_row(int64_t row, const float* x) override {
-    float* own = rounded_.data() + row * padded_;
-    std::copy_n(x, inputs_, own);
+    RoundedInputs* own = x_.data() + row * padded_ / sizeof(Bytes);
     for (int64_t start = 0; start < inputs_; start += kGroupInputs) {
-      const float step = to_steps(own + start, kGroupInputs, 127);
-      for (int i = 0; i < kGroupInputs; i++) own[start + i] *= step;
+      float whole[kGroupInputs] = {};
+      std::copy_n(x + start, std::min<int64_t>(kGroupInputs, inputs_ - start), whole);
+      const float step = to_steps(whole, kGroupInputs, 127);
+      for (int i = 0; i < kGroupInputs; i++) {
+        RoundedInputs& some = own[(start + i) / sizeof(Bytes)];
+        const int at = (start + i) % sizeof(Bytes), value = step == step ? whole[i] : 0;
+        some.whole[at] = value, some.steps[at / 4] = step;
+        some.offsets[at / 4] -= Own::kHalfRange * value;
+      }
     }
     return 0;
   }
@@ -89,22 +105,37 @@ class BlockLowerBits : public LowerBits {
     for (const int32_t id : tokens)
       for (int64_t at = 0; at < row_bytes_ + 63; at += 64)
         prefetch<64>(bytes_ + id * row_bytes_ + at);
-    const float* x = rounded_.data() + row * padded_;
     for (const int32_t id : tokens) {
-      Floats sums[4] = {};
-      Lower<Whole>::each(
-          bytes_ + id * row_bytes_, inputs_, [&](int64_t i, Floats weights) ALWAYS_INLINE {
-            sums[0] = multiply_add(weights, load(x + i), sums[0]);
-            std::swap(sums[0], sums[1]), std::swap(sums[1], sums[2]), std::swap(sums[2], sums[3]);
-          });
-      logits[id] += sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+      const RoundedInputs* x = x_.data() + row * padded_ / sizeof(Bytes);
+      const uint8_t* chunk = bytes_ + id * row_bytes_;
+      Floats sum{};
+      for (int64_t start = 0; start < inputs_; start += kChunk, chunk += Own::kChunkBytes) {
+        typename Own::SpanScales scales = {};
+        Own::read_scales(scales, chunk);
+        UNROLLED_FOR (int at = 0; at < kChunk; at += sizeof(Bytes), x++) {
+          constexpr int kSpan = kChunk / Own::kSpans;
+          const Floats scale = __builtin_shuffle(load(scales + at / kSpan / kLanes * kLanes),
+                                                 (at + 4 * lane_numbers()) / kSpan % kLanes);
+          const Ints dots = dot_quads(Own::levels(chunk, at), x->whole, x->offsets);
+          sum = multiply_add(to_floats(dots), scale * x->steps, sum);
+        }
+      }
+      logits[id] += sum_lanes(sum);
     }
   }
 
  private:
+  using Own = Lower<Whole>;
+  // Four inputs for each lane. An offset cancels half of the lower bits' range.
+  struct RoundedInputs {
+    Bytes whole;
+    Ints offsets;
+    Floats steps;
+  };
+
   const int64_t inputs_, padded_, row_bytes_;
   const uint8_t* const bytes_;
-  std::vector<float> rounded_;
+  std::vector<RoundedInputs> x_;
 };
 
 }  // namespace
@@ -137,10 +168,7 @@ void add_lower_bits(const Output& rows, const Tensor& lower, int64_t type, const
   float* values = rows.dense<float>();
   with_lower(lower, type, inputs, [&]<class Whole>() {
     parallel_rows(ids.width(), inputs, [&](int64_t index) {
-      float* row = values + index * inputs;
-      Lower<Whole>::each(bytes + id[index] * lower.width(), inputs, [&](int64_t i, Floats weights) {
-        if (i < inputs) store_some(row + i, load_some(row + i, inputs - i) + weights, inputs - i);
-      });
+      Lower<Whole>::add_to_row(values + index * inputs, bytes + id[index] * lower.width(), inputs);
     });
   });
 }

@@ -9,7 +9,7 @@ from corelm.configs.ops import OpConfig
 from corelm.configs.rescoring import Rescoring
 from corelm.model.check.kernels import compare_call
 from corelm.ops.experts import Experts
-from corelm.ops.formats.block_head import BlockHead
+from corelm.ops.formats.block_head import BlockHead, widened
 from corelm.ops.formats.blocks import (
     GGUF_TYPES,
     Blocks,
@@ -116,7 +116,7 @@ def test_a_head_gives_its_best_tokens_the_files_own_weights(isa, kind, inputs):
     ids = torch.arange(1000, dtype=torch.int32)
     assert torch.equal(head.weight.rows(ids), table.whole.rows(ids))
     exact, rough, logits = table.whole.native_product(x), table.native_product(x), head(x, 0)[0]
-    is_chosen = chosen_tokens(rough, NO_MASK, NO_MASK, head.rescoring)
+    is_chosen = chosen_tokens(rough, NO_MASK, NO_MASK, widened(head.rescoring, kind))
     assert is_chosen.any(dim=1).all() and is_chosen.sum() < 200
     assert 0.03 < (rough - exact).norm() / exact.norm() < 0.08
     torch.testing.assert_close(logits, exact.where(is_chosen, rough), atol=1e-4, rtol=0)
