@@ -14,6 +14,19 @@ class RequestError(ValueError):
         self.status = status
 
 
+class PromptTooLongError(RequestError):
+    """Clients know it by its wording or its code, which each API gives in its own way."""
+
+    def __init__(self, tokens: int, context: int, is_estimate: bool = False) -> None:
+        self.tokens, self.context = tokens, context
+        super().__init__(
+            f"This model's maximum context length is {context} tokens. However, your prompt has "
+            f"{'about ' * is_estimate}{tokens} tokens, and the reply needs room too. Shorten it, "
+            "or raise --max-model-len.",
+            "prompt",
+        )
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit in one of ours."""
     lines = str(error).strip().splitlines() or [type(error).__name__]

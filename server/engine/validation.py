@@ -5,7 +5,7 @@ from dataclasses import replace
 from threading import Semaphore
 
 from corelm.configs.engine import EngineConfig
-from corelm.configs.errors import RequestError
+from corelm.configs.errors import PromptTooLongError, RequestError
 from corelm.configs.model import eos_token_ids
 from corelm.configs.sampling import SamplingParams
 from corelm.model.load.plan import ModelPlan
@@ -50,7 +50,7 @@ class RequestValidator:
         room = self.max_len - (params.max_tokens != 0)
         if keep := params.truncate_prompt_tokens:
             if keep == -1:
-                keep = max(1, min(room, self.max_len - (params.max_tokens or 0)))
+                keep = min(room, max(0, self.max_len - (params.max_tokens or 0)) or room)
             prompts = [prompt[-keep:] for prompt in prompts]
         self._check_sizes(prompts, params, room)
         for prompt in prompts:
@@ -71,19 +71,10 @@ class RequestValidator:
         return EngineRequest(prompts, params, cache_salt, rules, shown, ends, biases, form.end_text)
 
     def _check_sizes(self, prompts: list[list[int]], params: SamplingParams, room: int) -> None:
-        limit = f"this model's maximum context length is {self.max_len} tokens, reply included"
         if not all(prompts):
             raise RequestError("the prompt is empty: send at least one token", "prompt")
         if (longest := max(map(len, prompts))) > room:
-            raise RequestError(
-                f"{limit}, and the prompt has {longest}: shorten it or raise --max-model-len",
-                "prompt",
-            )
-        if (params.max_tokens or 0) > self.max_len:
-            raise RequestError(
-                f"{limit}, and max_tokens is {params.max_tokens}: lower it",
-                "max_tokens",
-            )
+            raise PromptTooLongError(longest, self.max_len)
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self.max_logprobs:
                 raise RequestError(

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from corelm.configs.errors import RequestError
+from corelm.configs.errors import PromptTooLongError, RequestError
 from corelm.server.api.http.reply import Reply
 from corelm.server.api.http.service import Service
 from corelm.server.chat.parsers.base import OutputParser, Piece
@@ -30,7 +30,10 @@ FORMS = {
 
 def error_body(error: RequestError) -> Json:
     kind = ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    message = str(error)
+    if isinstance(error, PromptTooLongError):
+        message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum"
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class MessageReply(Reply):

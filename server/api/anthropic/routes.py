@@ -21,9 +21,7 @@ def create_message(body: MessagesBody, service: ServiceArg) -> Response:
     with fields_renamed(OWN_NAMES):
         asked = body.as_turn()
         turn = plan_turn(service.chat_template, asked, body.grammar())
-        given = body.model_dump(include={"temperature", "top_p", "top_k", "seed"})
-        # The field is required, so clients send more than a small model's whole context.
-        given["max_tokens"] = min(body.max_tokens, service.validator.max_len)
+        given = body.model_dump(include={"temperature", "top_p", "top_k", "seed", "max_tokens"})
         given["stop"] = () if asked.must_call else body.stop_sequences
         prompt = service.encode(turn.prompt, False, False)
         request = service.request([prompt], given, turn.grammar, body.cache_salt, turn.form)

@@ -11,10 +11,11 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from corelm.configs.errors import RequestError
+from corelm.configs.errors import PromptTooLongError, RequestError
 from corelm.server.api.http.json_response import json_response
 
 ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
+OVERFLOW_CODE = "context_length_exceeded"
 UNION_BRANCHES = ("str", "int", "NamedTool")  # pydantic puts these in the path of a field
 ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -25,9 +26,8 @@ ERROR_HEADERS = {
 
 def error_body(error: RequestError) -> dict[str, Any]:
     kind = ERROR_TYPES.get(error.status) or HTTPStatus(error.status).phrase
-    return {
-        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.status}
-    }
+    code = OVERFLOW_CODE if isinstance(error, PromptTooLongError) else error.status
+    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
 
 
 # An API with another shape adds it here, under the start of its paths.
@@ -79,6 +79,9 @@ def fields_renamed(names: dict[str, str]) -> Iterator[None]:
     """Makes errors name the fields that the client sent. `names` maps our names to theirs."""
     try:
         yield
+    except PromptTooLongError as error:
+        error.param = names.get("prompt", "prompt")
+        raise
     except (RequestError, ValidationError) as caught:
         error = caught if isinstance(caught, RequestError) else _explain(caught.errors())
         inner = error.param or ""

@@ -7,10 +7,8 @@ from starlette.types import Send
 
 from corelm.server.schema import Json
 
-HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
+MEDIA_TYPE = "text/event-stream; charset=utf-8"
+HEADERS = [(b"content-type", MEDIA_TYPE.encode()), (b"cache-control", b"no-cache")]
 
 
 class EventStream:
@@ -24,13 +22,14 @@ class EventStream:
         await self._send({"type": "http.response.start", "status": 200, "headers": HEADERS})
 
     async def write(self, frames: Iterable[Json]) -> None:
-        if body := "".join(map(self._encode, frames)).encode():
+        if body := "".join(encode_event(frame, self._names_events) for frame in frames).encode():
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def end(self) -> None:
         body = b"" if self._names_events else b"data: [DONE]\n\n"
         await self._send({"type": "http.response.body", "body": body})
 
-    def _encode(self, frame: Json) -> str:
-        name = f"event: {frame['type']}\n" if self._names_events else ""
-        return f"{name}data: {json.dumps(frame, separators=(',', ':'))}\n\n"
+
+def encode_event(frame: Json, is_named: bool) -> str:
+    name = f"event: {frame['type']}\n" if is_named else ""
+    return f"{name}data: {json.dumps(frame, separators=(',', ':'))}\n\n"

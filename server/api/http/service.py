@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import fastapi
 
 from corelm.configs.api import ApiConfig
-from corelm.configs.errors import RequestError
+from corelm.configs.errors import PromptTooLongError, RequestError
 from corelm.configs.sampling import SamplingParams
 from corelm.server.api.http.queue_limits import QueueLimits
 from corelm.server.chat.template import ChatTemplate
@@ -45,13 +45,10 @@ class Service:
     def encode(self, text: str, add_special_tokens: bool, may_truncate: bool) -> list[int]:
         limit = self.validator.max_len
         end = self.tokenizer.affordable_end(text, limit)
+        ids = self.tokenizer.encode(end, add_special_tokens)
         if len(end) < len(text) and not may_truncate:
-            raise RequestError(
-                f"this model's maximum context length is {limit} tokens, and the prompt has "
-                f"{len(text)} characters: shorten it or raise --max-model-len",
-                "prompt",
-            )
-        return self.tokenizer.encode(end, add_special_tokens)
+            raise PromptTooLongError(max(limit, len(ids)) * len(text) // len(end), limit, True)
+        return ids
 
     def request(
         self,

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from corelm.configs.sampling import SamplingParams
 from corelm.server.api.http.service import Service
-from corelm.server.api.openai.llama_cpp import UNLIMITED, LlamaCppFields
+from corelm.server.api.openai.llama_cpp import LlamaCppFields
 from corelm.server.api.openai.structured import ResponseFormat, StructuredOutputs, answer_grammar
 from corelm.server.engine.request import EngineRequest
 from corelm.server.schema import Schema, TokenIds
@@ -86,8 +86,6 @@ class GenerationBody(LlamaCppFields):
     ) -> EngineRequest:
         """`chosen` holds the fields of SamplingParams that the route works out itself."""
         given = {name: getattr(self, name) for name in SAMPLING_FIELDS} | chosen
-        if given["max_tokens"] == UNLIMITED:
-            given["max_tokens"] = service.validator.max_len
         return service.request(prompts, given, grammar, self.cache_salt, form)
 
 

@@ -1,14 +1,16 @@
 """POST /v1/responses, without storage."""
 
+import time
 import uuid
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
-from corelm.configs.errors import RequestError
-from corelm.server.api.http.errors import fields_renamed
+from corelm.configs.errors import PromptTooLongError, RequestError
+from corelm.server.api.http.errors import OVERFLOW_CODE, fields_renamed
+from corelm.server.api.http.event_stream import MEDIA_TYPE, encode_event
 from corelm.server.api.http.reply import Reply
 from corelm.server.api.http.service import Service, ServiceArg
 from corelm.server.api.openai.chat import ChatBody
@@ -29,9 +31,29 @@ TEXT_TYPES = {
 
 
 @router.post("/v1/responses")
-def create_response(body: ResponsesBody, service: ServiceArg) -> Response:
-    with fields_renamed(OWN_NAMES):
-        return ResponseReply(service, body, body.as_chat())
+def create_response(body: ResponsesBody, service: ServiceArg, http: Request) -> Response:
+    try:
+        with fields_renamed(OWN_NAMES):
+            return ResponseReply(service, body, chat := body.as_chat())
+    except PromptTooLongError as error:
+        if not chat.stream:
+            raise
+        http.state.error = error
+        return _overflowed(service, http.state.id, error)
+
+
+def _overflowed(service: Service, request_id: str, error: RequestError) -> Response:
+    """A stream tells of an overflow in an event. Only by that does Codex know to compact."""
+    response = {"id": f"resp_{request_id}", "object": "response", "created_at": int(time.time())}
+    response |= {"model": service.model_names[0], "output": [], "tools": []}
+    response |= {"tool_choice": "auto", "parallel_tool_calls": True}
+    failure = {"status": "failed", "error": {"code": OVERFLOW_CODE, "message": str(error)}}
+    stages: dict[str, Json] = {"created": {"status": "in_progress"}, "failed": failure}
+    frames = (
+        {"type": f"response.{name}", "sequence_number": number, "response": response | own}
+        for number, (name, own) in enumerate(stages.items())
+    )
+    return Response("".join(encode_event(frame, True) for frame in frames), media_type=MEDIA_TYPE)
 
 
 class ResponseReply(Reply):
