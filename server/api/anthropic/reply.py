@@ -47,7 +47,6 @@ class MessageReply(Reply):
         # A block cannot be taken back, and clients run one with whatever they make of its input.
         parser.streams_calls = False
         self.blocks: list[tuple[Json, list[str]]] = []  # each as it was opened, and its text
-        self.has_started = False
         self.ending: Json = {"stop_reason": None, "stop_sequence": None}
 
     def whole(self, events: list[Event]) -> Json:
@@ -55,10 +54,14 @@ class MessageReply(Reply):
             list(self.frames(event))
         return self._message() | {"content": [_filled(*block) for block in self.blocks]}
 
+    def opening(self) -> Iterator[Json]:
+        """The cached tokens are not known yet. The usage in message_delta replaces this one."""
+        yield {"type": "message_start", "message": self._message()}
+
+    def sign_of_life(self) -> Iterator[Json]:
+        yield {"type": "ping"}
+
     def frames(self, event: Event) -> Iterator[Json]:
-        if not self.has_started:  # only now are the cached tokens known
-            self.has_started = True
-            yield {"type": "message_start", "message": self._message()}
         for piece in self.parser.read(event):
             yield from self._add(piece)
         if event.finish_reason:

@@ -51,6 +51,9 @@ class Reply(Response):
     def opening(self) -> Iterable[Json]:
         return ()
 
+    def sign_of_life(self) -> Iterable[Json]:
+        return ()
+
     def frames(self, event: Event) -> Iterable[Json]:
         raise NotImplementedError
 
@@ -63,10 +66,7 @@ class Reply(Response):
                 pass
 
         async def respond() -> None:
-            if self.is_streamed:
-                await self._stream(EventStream(send, self.names_events), ticket)
-            else:
-                await (await self._whole(ticket))(scope, receive, send)
+            await (await self._whole(ticket))(scope, receive, send)
 
         if tenant := scope["state"]["tenant"]:  # a hit would tell one what another has sent
             salt = tenant + (self.request.cache_salt or "")
@@ -74,7 +74,11 @@ class Reply(Response):
         ticket: Ticket = scope["state"]["ticket"]
         ticket.charge(waiting_bytes(self.request))
         self.request_id = scope["state"].get("given_id") or self.request_id or scope["state"]["id"]
-        await _first_of(respond, client_leaves)
+        if not self.is_streamed:
+            return await _first_of(respond(), client_leaves())
+        stream = EventStream(send, self.names_events)
+        jobs = self._stream(stream, ticket), stream.keep_alive(self.sign_of_life), client_leaves()
+        return await _first_of(*jobs)
 
     async def _generate(self, use: Callable[[Event], Awaitable[None]]) -> RequestError | None:
         try:
@@ -119,9 +123,9 @@ class Reply(Response):
         await stream.end()
 
 
-async def _first_of(*jobs: Callable[[], Awaitable[None]]) -> None:
+async def _first_of(*jobs: Awaitable[None]) -> None:
     """Runs the jobs until one ends, and cancels the others."""
-    tasks = [asyncio.ensure_future(job()) for job in jobs]
+    tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in done:

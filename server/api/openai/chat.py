@@ -82,16 +82,27 @@ class ChatReply(ChoicesReply):
         self.role, last = service.settings.response_role, body.messages[-1]
         self.echoed = last.text() if body.echo and last.role == self.role else ""
         self.parsers: defaultdict[int, OutputParser] = defaultdict(turn.parser)
+        self.finished: set[int] = set()
         self.calls_sent: defaultdict[int, int] = defaultdict(int)
 
     def whole(self, events: list[Event]) -> Json:
         return super().whole(events) | self.prompt_fields(events[0])
+
+    def opening(self) -> Iterator[Json]:
+        if self.asked.prompt_logprobs is None:  # else the first chunk has to wait for them
+            yield from self.frames(Event(self.request, 0))
+
+    def sign_of_life(self) -> Iterator[Json]:
+        if unfinished := self.begun - self.finished:
+            yield self.chunk(self._choice(Event(self.request, min(unfinished))) | {"delta": {}})
 
     def frames(self, event: Event) -> Iterator[Json]:
         about_prompt = {} if self.begun else self.prompt_fields(event)
         for frame in super().frames(event):
             yield frame | about_prompt
             about_prompt = {}
+        if event.finish_reason:
+            self.finished.add(event.choice)
 
     def whole_choice(self, total: Event) -> Json:
         delta = self._delta(total)
@@ -111,8 +122,8 @@ class ChatReply(ChoicesReply):
         if event.choice not in self.begun:
             opening = self._choice(Event(self.request, event.choice))
             yield opening | {"delta": {"role": self.role, "content": self.echoed}}
-        delta = self._delta(event)
-        if delta or event.scores or event.finish_reason or self.asked.return_token_ids:
+        delta, has_ids = self._delta(event), self.asked.return_token_ids and event.token_ids
+        if delta or event.scores or event.finish_reason or has_ids:
             yield self._choice(event) | {"delta": delta}
 
     def _delta(self, event: Event) -> Json:

@@ -57,10 +57,12 @@ class ChoicesReply(Reply):
         return self._frame(self.whole_object, choices, with_usage=True)
 
     def frames(self, event: Event) -> Iterator[Json]:
-        with_usage = self.options.include_usage and self.options.continuous_usage_stats
-        for choice in self.chunk_choices(event):
-            yield self._frame(self.chunk_object, [choice], with_usage)
+        yield from map(self.chunk, self.chunk_choices(event))
         self.begun.add(event.choice)
+
+    def chunk(self, choice: Json) -> Json:
+        with_usage = self.options.include_usage and self.options.continuous_usage_stats
+        return self._frame(self.chunk_object, [choice], with_usage)
 
     def closing(self, error: RequestError | None) -> Iterator[Json]:
         if error:

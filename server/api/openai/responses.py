@@ -82,6 +82,9 @@ class ResponseReply(Reply):
         for name in ("created", "in_progress"):
             yield self._frame(name, response=self._response())
 
+    def sign_of_life(self) -> Iterator[Json]:
+        yield self._frame("in_progress", response=self._response())
+
     def frames(self, event: Event) -> Iterator[Json]:
         was_reasoning = self.parser.is_reasoning
         for piece in self.parser.read(event):
