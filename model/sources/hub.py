@@ -1,13 +1,27 @@
 """Downloads from the Hugging Face hub."""
 
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub.utils import tqdm
 
 from corelm.configs.errors import StartError
 from corelm.model.sources.hub_errors import explain_download_error
+
+
+class LateBar(tqdm):
+    """Shows only if something takes a while, and so not for files that are cached."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2})  # type: ignore[no-untyped-call]
+
+    def refresh(self, *args: Any, **options: Any) -> Any:
+        is_due = not self.disable and time.time() > self.start_t + self.delay
+        return is_due and super().refresh(*args, **options)
 
 
 def download_one(model: str, revision: str | None, cache_dir: str | None, name: str) -> Path:
@@ -32,7 +46,9 @@ def list_files(model: str, revision: str | None, cache_dir: str | None) -> list[
 
 def download_all(model: str, commit: str, cache_dir: str | None, wanted: list[str]) -> None:
     try:
-        snapshot_download(model, revision=commit, cache_dir=cache_dir, allow_patterns=wanted)
+        snapshot_download(
+            model, revision=commit, cache_dir=cache_dir, allow_patterns=wanted, tqdm_class=LateBar
+        )
     except Exception as error:
         raise StartError(
             explain_download_error(error, model, commit, "whole checkpoint")

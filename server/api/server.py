@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import signal
 import socket
 from types import FrameType
@@ -11,6 +10,7 @@ import uvicorn
 
 from corelm.server.api.app import create_app
 from corelm.server.api.http.drain import Drain
+from corelm.server.api.http.request_log import RequestLog
 from corelm.server.api.http.service import Service
 from corelm.server.api.http.transport.connection import Connection
 from corelm.server.api.http.transport.listener import listen
@@ -19,7 +19,6 @@ from corelm.server.engine.worker import ENGINE_FAILED
 
 logger = logging.getLogger(__name__)
 
-POLLING = re.compile(r'"(GET /health|POST /markdown) HTTP/\S+ 200$')  # too frequent for the log
 MAX_HEADER_BYTES = 64 << 10
 FLUSH_SECONDS = 2  # the time for sending errors to the requests that the shutdown cuts off
 
@@ -30,11 +29,12 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
         settings = service.settings
         config = uvicorn.Config(
-            create_app(service),
+            RequestLog(create_app(service), settings),
             http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
+            access_log=False,
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             backlog=max(2048, min(settings.max_num_queued_reqs, 1 << 16)),
             timeout_keep_alive=settings.keep_alive_seconds,
@@ -63,11 +63,6 @@ class Server(uvicorn.Server):
 def run_server(service: Service, listener: socket.socket) -> None:
     """Returns after a signal, or when the engine has failed."""
     server = Server(service)
-    settings = service.settings
-    level = uvicorn.config.LOG_LEVELS[settings.uvicorn_log_level]
-    access = logging.getLogger("uvicorn.access")
-    access.setLevel("ERROR" if settings.disable_uvicorn_access_log else level)
-    access.addFilter(lambda record: not POLLING.search(record.getMessage()))
-    address = listen(listener, server.config.backlog, bool(settings.ssl_certfile))
+    address = listen(listener, server.config.backlog, bool(service.settings.ssl_certfile))
     logger.info("Serving %s at %s", service.model_names[0], address)
     server.run([listener])

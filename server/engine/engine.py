@@ -93,6 +93,11 @@ class Engine:
             sequences[choice] = new_sequence(request, choice, seed, self.validator, executor)
             self.scheduler.add(sequences[choice])
 
+    def computed_tokens(self, request: EngineRequest) -> int:
+        """Of its prompts, so far. Any thread may ask."""
+        firsts = [*self._unfinished.get(request, {}).values()][:: request.params.n]
+        return sum(sequence.computed for sequence in firsts)
+
     def abort(self, request: EngineRequest) -> None:
         for sequence in self._unfinished.pop(request, {}).values():
             self.scheduler.remove(sequence)

@@ -57,6 +57,7 @@ class Event:
     finish_reason: str | None = None
     stop_reason: str | int | None = None
     error: RequestError | None = None
+    time: float = field(default_factory=time.monotonic)
 
 
 def fold(request: EngineRequest, events: Iterable[Event]) -> list[Event]:

@@ -1,6 +1,5 @@
 """A body for /v1/messages, and the turn of a chat that means the same."""
 
-import logging
 import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -11,10 +10,9 @@ from corelm.configs.errors import RequestError
 from corelm.configs.structured_outputs import StructuredOutputsParams
 from corelm.server.chat.conversation import MAX_TOOLS, Effort, TurnRequest
 from corelm.server.chat.messages import MAX_MESSAGES
+from corelm.server.notices import log_once
 from corelm.server.schema import Json, Schema
 from corelm.server.text.grammar import Grammar
-
-logger = logging.getLogger(__name__)
 
 # A coding agent starts its system prompt with this and a checksum, which would defeat the cache.
 BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")
@@ -142,8 +140,8 @@ class CountBody(Schema):
         """Coding agents send these with every request, so a refusal would lock them out."""
         names = ["context_management"] if self.context_management else []
         names += sorted({tool.type[:50] for tool in self.tools} - {"custom"})[:9]
-        if names:
-            logger.info("Ignoring %r: not implemented.", names)
+        for name in names:
+            log_once(f"Ignoring {name!r}: not implemented.")
 
 
 class MessagesBody(CountBody):

@@ -42,6 +42,7 @@ class ErrorResponse(Response):
         self.error, self.own_headers = error, headers or ERROR_HEADERS.get(error.status, {})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope.setdefault("state", {})["error"] = self.error
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         shapes = (shape for start, shape in ERROR_SHAPES.items() if path.startswith(start))
         response = json_response(next(shapes, error_body)(self.error), self.status_code)

@@ -40,6 +40,9 @@ class Reply(Response):
         self.prompt_tokens = sum(map(len, request.prompts))
         self.completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}
+        self.first_event_time = self.last_event_time = 0.0
+        self.finish_reason: str | None = None
+        self.error: RequestError | None = None
 
     @property
     def cached_tokens(self) -> int:
@@ -74,6 +77,7 @@ class Reply(Response):
         ticket: Ticket = scope["state"]["ticket"]
         ticket.charge(waiting_bytes(self.request))
         self.request_id = scope["state"].get("given_id") or self.request_id or scope["state"]["id"]
+        scope["state"]["reply"] = self
         if not self.is_streamed:
             return await _first_of(respond(), client_leaves())
         stream = EventStream(send, self.names_events)
@@ -88,10 +92,12 @@ class Reply(Response):
                     self.completion_tokens += len(event.token_ids)
                     if event.choice % self.request.params.n == 0:
                         self._cached_tokens[event.choice] = event.cached_tokens
+                    self.first_event_time = self.first_event_time or event.time
+                    self.last_event_time, self.finish_reason = event.time, event.finish_reason
                     await use(event)
         except RequestError as error:
-            return error
-        return None
+            self.error = error
+        return self.error
 
     async def _whole(self, ticket: Ticket) -> Response:
         events: list[Event] = []

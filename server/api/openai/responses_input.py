@@ -1,6 +1,5 @@
 """A body for /v1/responses, and the chat request that means the same."""
 
-import logging
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -10,9 +9,8 @@ from corelm.configs.errors import RequestError
 from corelm.server.api.openai.chat import ChatBody
 from corelm.server.api.openai.fields import GenerationBody
 from corelm.server.chat.messages import MAX_MESSAGES, Part
+from corelm.server.notices import log_once
 from corelm.server.schema import Json, Schema
-
-logger = logging.getLogger(__name__)
 
 # Sampling fields that vLLM takes here too, with chat's meaning.
 SHARED_FIELDS = GenerationBody.model_fields.keys() - {"stream_options"}
@@ -85,9 +83,7 @@ class ResponsesBody(Schema, extra="allow"):
                 f"tools of type {others[0]} are not implemented: use function", "tools"
             )
         if others:
-            logger.info(
-                "Ignoring tools of the types %r: only functions are implemented.", others[:9]
-            )
+            log_once(f"Ignoring tools of the types {others[:9]!r}: only functions are implemented.")
         kept = [pair for pair, kind in zip(listed, kinds, strict=True) if kind == "function"]
         homes: dict[str, str | None] = {}
         for tool, namespace in kept:
