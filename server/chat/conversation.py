@@ -17,7 +17,8 @@ class Conversation(Schema):
     not_implemented = dict.fromkeys(["chat_template", "documents", "mm_processor_kwargs"])
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    # Kept as sent, because templates print them.
+    # Kept as sent, because templates print them. One with `defer_loading` can be called, but is
+    # not printed.
     tools: list[Json] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None

@@ -14,10 +14,12 @@ from corelm.server.chat.tool_prompt import (
     spell_out_calls,
     write_calls,
 )
+from corelm.server.chat.unreadable import placeholder
 from corelm.server.schema import Json, Schema
 
 MAX_MESSAGES = 10_000
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+MAY_BE_SILENT = ("assistant", "function", "tool")
 
 
 class Part(Schema):
@@ -30,6 +32,9 @@ class Part(Schema):
         if self.type in TEXT_PARTS and not self.model_fields_set & {"text", "refusal"}:
             raise ValueError("a text part needs the field text")
         return self
+
+    def as_text(self) -> str:
+        return self.text or self.refusal if self.type in TEXT_PARTS else placeholder(self.type)
 
 
 class FunctionCall(Schema):
@@ -70,11 +75,12 @@ class ToolCall(Schema):
 
 class Message(Schema):
     model_config = ConfigDict(extra="allow")  # a template may know more fields
-    not_implemented = {"audio": None}
 
     role: str
     content: str | list[Part] = ""
     refusal: str = ""
+    audio: Any = None  # an earlier reply's
+    unreadable: list[str] = Field(default_factory=list)  # types that another API has replaced
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field(default_factory=list)
@@ -82,16 +88,25 @@ class Message(Schema):
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
-        if self.role not in ("assistant", "function") and "content" not in self.model_fields_set:
+        if self.role not in MAY_BE_SILENT and "content" not in self.model_fields_set:
             raise ValueError("a message needs the field content, and it cannot be null")
         return self
 
     def text(self) -> str:
         if isinstance(self.content, str):
-            return self.content or self.refusal
-        if others := [part.type for part in self.content if part.type not in TEXT_PARTS]:
-            raise RequestError(f"only text is implemented: remove the {others[0]} part", "messages")
-        return "\n".join(part.text or part.refusal for part in self.content)
+            return self.content or self.refusal or (placeholder("audio") if self.audio else "")
+        return "\n".join(part.as_text() for part in self.content)
+
+
+def refuse_new_attachments(messages: list[Message]) -> None:
+    """Only the user's last turn can still be changed. Straight after a tool's result, though, such
+    a turn is how a client passes on what the tool has returned."""
+    spoken = [m for m in messages if m.role not in ("system", "developer")][-2:]
+    if not spoken or spoken[-1].role != "user" or spoken[0].role in ("tool", "function"):
+        return
+    parts = [] if isinstance(content := spoken[-1].content, str) else content
+    if others := [p.type for p in parts if p.type not in TEXT_PARTS] + spoken[-1].unreadable:
+        raise RequestError(f"only text is implemented: remove the {others[0][:50]}", "messages")
 
 
 def with_tools_shown(turns: list[Json], tools: list[Json], dialect: Dialect) -> list[Json]:

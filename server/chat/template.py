@@ -10,10 +10,11 @@ from corelm.configs.errors import RequestError, first_line
 from corelm.server.chat.conversation import Conversation
 from corelm.server.chat.dialect import Dialect, ends_in_thought
 from corelm.server.chat.effort import EffortSpelling
-from corelm.server.chat.messages import as_turn, with_tools_shown
+from corelm.server.chat.messages import as_turn, refuse_new_attachments, with_tools_shown
 from corelm.server.chat.outline import Outline
 from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN
 from corelm.server.chat.reshape import Repair, Turns, fewest_repairs, repaired
+from corelm.server.chat.unreadable import whole_characters
 from corelm.server.schema import Json
 from corelm.server.text.control_tokens import ControlTokens
 from corelm.server.text.jinja import RESERVED, apply_template
@@ -50,6 +51,8 @@ class ChatTemplate:
             )
         if chat.add_generation_prompt and chat.continue_final_message:
             raise RequestError("set add_generation_prompt or continue_final_message, not both")
+        refuse_new_attachments(chat.messages)
+        tools = [tool for tool in chat.tools if not tool.get("defer_loading")]
         options, turns = self._variables(chat), [as_turn(m, self.dialect) for m in chat.messages]
         # A template would give a thought marks and spaces of its own, so it does not get one.
         last = turns[-1]["content"] if chat.continue_final_message else ""
@@ -62,11 +65,11 @@ class ChatTemplate:
         try:
             turns = [*map(self._escaped, turns)]
             thought = turns.pop()["content"] if is_thought else ""
-            prompt = self._fit(turns, self._control.escape(chat.tools), options)
+            prompt = self._fit(turns, self._control.escape(tools), options)
         except Exception as error:  # a template is a program, and may raise anything
             problem = first_line(error).replace(TOKEN_BREAK, "")
             raise RequestError(f"the chat template failed: {problem}", "messages") from error
-        return OPENED_THOUGHT.sub("", prompt) + thought if thought else prompt
+        return whole_characters(OPENED_THOUGHT.sub("", prompt) + thought if thought else prompt)
 
     def _variables(self, chat: Conversation) -> Json:
         variables = {

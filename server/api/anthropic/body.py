@@ -1,13 +1,12 @@
 """A body for /v1/messages, and the turn of a chat that means the same."""
 
 import re
-from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from corelm.configs.errors import RequestError
 from corelm.configs.structured_outputs import StructuredOutputsParams
+from corelm.server.api.anthropic.history import Block, Message, joined_text
 from corelm.server.chat.conversation import MAX_TOOLS, Effort, TurnRequest
 from corelm.server.chat.messages import MAX_MESSAGES
 from corelm.server.notices import log_once
@@ -19,52 +18,13 @@ BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-class TextBlock(Schema):
-    type: str
-    text: str = ""
-
-
-class Block(TextBlock):
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: str | list[TextBlock] = ""
-    is_error: bool = False
-
-
-class Message(Schema):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
-
-    def as_chat(self) -> list[Json]:
-        """Each tool result is a message of its own there."""
-        if isinstance(self.content, str):
-            return [{"role": self.role, "content": self.content}]
-        results, texts, calls, thoughts = [], [], [], []
-        for block in self.content:
-            if block.type == "tool_result":
-                text = "Error: " * block.is_error + _joined(block.content)
-                results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
-            elif block.type == "tool_use":
-                calls.append(
-                    {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
-                )
-            elif block.type in ("thinking", "redacted_thinking"):
-                thoughts.append(block.thinking)
-            else:
-                texts.append(block)
-        own = {"role": self.role, "content": _joined(texts), "tool_calls": calls}
-        return results + [own | {"reasoning": "\n".join(thoughts)}] * bool(texts or not results)
-
-
 class Tool(Schema):
     type: str = "custom"
     name: str = ""
     description: str = ""
     input_schema: Json = Field(default_factory=dict)
     strict: bool = False
+    defer_loading: bool = False
 
     def as_chat(self) -> Json:
         function = {
@@ -108,7 +68,7 @@ class CountBody(Schema):
 
     model: str | None = None
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: str | list[TextBlock] = ""
+    system: str | list[Block] = ""
     tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking(type="disabled")
@@ -118,15 +78,22 @@ class CountBody(Schema):
 
     def as_turn(self) -> TurnRequest:
         self._log_what_is_ignored()
-        system = BILLING_HEADER.sub("", _joined(self.system))
+        own = [tool for tool in self.tools if tool.type == "custom"]
+        functions = {tool.name: tool.as_chat()["function"] for tool in own}
+        # Deferred tools are found by a search. If that is left to the server, all have to be shown.
+        may_defer = not any(tool.type.startswith("tool_search") for tool in self.tools)
+        deferred = {"defer_loading": True} if may_defer else {}
+        system = BILLING_HEADER.sub("", joined_text(self.system, functions))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [turn for message in self.messages for turn in message.as_chat()]
+        messages += [turn for message in self.messages for turn in message.as_chat(functions)]
         choice, last = self.tool_choice, messages[-1]
         effort = (self.output_config.effort or "medium") if self.thinking.is_on else "none"
         return TurnRequest.model_validate(
             {
                 "messages": messages,
-                "tools": [tool.as_chat() for tool in self.tools if tool.type == "custom"],
+                "tools": [
+                    tool.as_chat() | (deferred if tool.defer_loading else {}) for tool in own
+                ],
                 "tool_choice": CHOICES.get(choice.type) or {"function": {"name": choice.name}},
                 "parallel_tool_calls": not choice.disable_parallel_tool_use,
                 "reasoning_effort": effort,
@@ -159,13 +126,3 @@ class MessagesBody(CountBody):
         if wanted := self.output_config.format or self.output_format:
             return Grammar.of(StructuredOutputsParams(json=wanted.definition), "output_config")
         return None
-
-
-def _joined(content: str | Sequence[TextBlock]) -> str:
-    if isinstance(content, str):
-        return content
-    if others := [block.type for block in content if block.type != "text"]:
-        raise RequestError(
-            f"only text is implemented: remove the {others[0][:50]} block", "messages"
-        )
-    return "\n\n".join(block.text for block in content)

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from corelm.configs.errors import RequestError
 from corelm.server.api.http.queue_limits import Ticket
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 32 << 20  # as Anthropic's: an agent's history keeps its pictures
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
 MAX_CONTAINERS = 100_000

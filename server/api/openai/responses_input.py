@@ -1,5 +1,6 @@
 """A body for /v1/responses, and the chat request that means the same."""
 
+import json
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,7 @@ from corelm.configs.errors import RequestError
 from corelm.server.api.openai.chat import ChatBody
 from corelm.server.api.openai.fields import GenerationBody
 from corelm.server.chat.messages import MAX_MESSAGES, Part
+from corelm.server.chat.unreadable import placeholder
 from corelm.server.notices import log_once
 from corelm.server.schema import Json, Schema
 
@@ -28,14 +30,27 @@ OWN_NAMES = {
 
 
 class Item(Schema):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    """The fields of every type. Those of a type that we do not know may hold anything."""
+
+    type: str = "message"
     role: str = "user"
     content: str | list[Part] | None = None
     summary: list[Part] = Field(default_factory=list)
     call_id: str = ""
     name: str = ""
-    arguments: str = ""
-    output: str | list[Part] = ""
+    arguments: str | Json = ""
+    input: Any = ""
+    output: str | list[Part] | Json = ""
+
+    def as_call(self) -> Json:
+        is_custom = self.type == "custom_tool_call"
+        arguments = {"input": self.input} if is_custom else self.arguments
+        return {"id": self.call_id, "function": {"name": self.name, "arguments": arguments}}
+
+    def as_result(self) -> Json:
+        is_object = isinstance(self.output, dict)
+        content = json.dumps(self.output, ensure_ascii=False) if is_object else self.output
+        return {"role": "tool", "tool_call_id": self.call_id, "content": content}
 
 
 class Text(Schema):
@@ -118,20 +133,18 @@ class ResponsesBody(Schema, extra="allow"):
             return messages[-1]
 
         for item in [Item(content=self.input)] if isinstance(self.input, str) else self.input:
-            if item.type == "function_call":
-                call = {
-                    "id": item.call_id,
-                    "function": {"name": item.name, "arguments": item.arguments},
-                }
-                assistant_turn(set()).setdefault("tool_calls", []).append(call)
-            elif item.type == "function_call_output":
-                messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
-                )
+            if item.type in ("function_call", "custom_tool_call"):
+                assistant_turn(set()).setdefault("tool_calls", []).append(item.as_call())
+            elif item.type in ("function_call_output", "custom_tool_call_output"):
+                messages.append(item.as_result())
+            elif item.type == "item_reference":
+                raise RequestError("nothing is stored: send the item, not its id", "input")
             elif item.type == "reasoning":
                 parts = item.content or item.summary
                 text = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
                 assistant_turn({"reasoning", "content", "tool_calls"})["reasoning"] = text
+            elif item.type != "message":
+                messages.append({"role": "user", "content": placeholder(item.type)})
             elif item.role == "assistant":
                 assistant_turn({"content", "tool_calls"})["content"] = item.content
             else:
