@@ -102,10 +102,12 @@ class BlockLowerBits : public LowerBits {
   }
 
   void add(int64_t row, std::span<const int32_t> tokens, float* logits) const override {
-    for (const int32_t id : tokens)
-      for (int64_t at = 0; at < row_bytes_ + 63; at += 64)
-        prefetch<64>(bytes_ + id * row_bytes_ + at);
-    for (const int32_t id : tokens) {
+    constexpr size_t kAhead = 4;  // tokens
+    for (size_t index = 0; index < tokens.size() + kAhead; index++) {
+      for (int64_t at = 0; index < tokens.size() && at < row_bytes_ + 63; at += 64)
+        prefetch<64>(bytes_ + tokens[index] * row_bytes_ + at);
+      if (index < kAhead) continue;
+      const int32_t id = tokens[index - kAhead];
       const RoundedInputs* x = x_.data() + row * padded_ / sizeof(Bytes);
       const uint8_t* chunk = bytes_ + id * row_bytes_;
       Floats sum{};

@@ -10,7 +10,7 @@ class LowerBits {
  public:
   // Prepares a row of x. Returns a term that all of its logits lack.
   virtual float set_row(int64_t row, const float* x) = 0;
-  // The tokens' weights lie scattered in memory, so it should prefetch them all first.
+  // The tokens' weights lie scattered in memory, so it should prefetch them.
   virtual void add(int64_t row, std::span<const int32_t> tokens, float* logits) const = 0;
 };
 
