@@ -44,6 +44,5 @@ class Int8KVCache(KVCache):
         scales = self.scales[:, 1, blocks, positions % BLOCK_SIZE].nan_to_num(1)[:, None, None]
         first, end = int(positions[0]) % SEGMENT, int(positions[-1]) + 1
         scaled = pad(weights * scales, (first, -end % SEGMENT)).unflatten(3, (-1, SEGMENT))
-        whole, steps = to_steps(scaled / scales.amax(), 255)
-        rounded = (whole * steps).flatten(3)[..., first : first + len(positions)]
-        return rounded * (scales.amax() / scales)
+        whole, steps = to_steps(scaled, 255)
+        return (whole * steps).flatten(3)[..., first : first + len(positions)] / scales
