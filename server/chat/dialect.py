@@ -23,6 +23,7 @@ class Dialect:
     shows_past_calls: bool  # and their results
     shows_results: bool
     shows_system: bool
+    shows_late_system: bool  # wherever it stands
     after_reply: str  # the text with which it goes on from the assistant's
 
     @property
@@ -42,6 +43,7 @@ class Dialect:
         call = {"id": CALL_ID, "type": "function", "function": {"name": SECOND, "arguments": {}}}
         result = {"role": "tool", "tool_call_id": CALL_ID, "content": "its_result"}
         history: list[Json] = [USER, {**ASSISTANT, "content": "", "tool_calls": [call]}, result]
+        system = {"role": "system", "content": FIRST}
         shows_tools = shows([FIRST], [USER], tools)
         return cls(
             template,
@@ -50,7 +52,8 @@ class Dialect:
             shows_tools,
             shows_tools and shows([SECOND, "its_result"], history, tools),
             shows(["its_result"], [USER, ASSISTANT, result]),
-            shows([FIRST], [{"role": "system", "content": FIRST}, USER]),
+            shows([FIRST], [system, USER]),
+            all(shows([FIRST], [*turns, system, USER]) for turns in ([USER], [USER, ASSISTANT])),
             render([USER, {**ASSISTANT, "content": FIRST}, USER]).partition(FIRST)[2],
         )
 

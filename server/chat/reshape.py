@@ -20,7 +20,7 @@ def fewest_repairs(dialect: Dialect, is_enough: Callable[[Sequence[Repair]], boo
         _as_one_turn,
         partial(spell_out_calls, write=write),
         partial(write_calls, write=write),
-        _late_system_as_user,
+        late_system_as_user,
         partial(_system_as_user, is_at_end=dialect.shows_system),
         _text_before_calls,
         _one_call_a_turn,
@@ -44,7 +44,7 @@ def _as_one_turn(turns: Turns) -> Turns:
     return [{"role": "user", "content": text}, *turns[end:]]
 
 
-def _late_system_as_user(turns: Turns) -> Turns:
+def late_system_as_user(turns: Turns) -> Turns:
     """It stays in its place, so the prompt before it stays cached."""
     opening = _opening_system(turns)
     late = turns[len(opening) :]

@@ -13,7 +13,7 @@ from corelm.server.chat.effort import EffortSpelling
 from corelm.server.chat.messages import as_turn, refuse_new_attachments, with_tools_shown
 from corelm.server.chat.outline import Outline
 from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN
-from corelm.server.chat.reshape import Repair, Turns, fewest_repairs, repaired
+from corelm.server.chat.reshape import Repair, Turns, fewest_repairs, late_system_as_user, repaired
 from corelm.server.chat.unreadable import whole_characters
 from corelm.server.schema import Json
 from corelm.server.text.control_tokens import ControlTokens
@@ -90,6 +90,8 @@ class ChatTemplate:
 
     def _fit(self, turns: Turns, tools: list[Json], options: Json) -> str:
         """Renders the history as it is if the template shows all of it, and reshaped if not."""
+        # A template may take one only in some places, and a later turn would then change it.
+        turns = turns if self.dialect.shows_late_system else late_system_as_user(turns)
         outline = Outline(turns, tools)
 
         def render(turns: Turns, tools: list[Json], repairs: Sequence[Repair]) -> str:

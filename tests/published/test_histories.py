@@ -95,3 +95,25 @@ def test_parallel_calls_are_each_followed_by_their_result(template_of):
     prompt = template_of("llama3").render(Conversation(messages=messages))
     parts = '"one", "parameters"', '"from one"', '"two", "parameters"', '"from two"'
     assert sorted(parts, key=prompt.index) == list(parts)
+
+
+REWRITES_ITS_PAST = ("mistral",)  # these put the tools and the system's text into the last turn
+STEPS = st.lists(st.sampled_from(["user", "tool", "tools", "system", "user system", "tool system"]))
+
+
+@pytest.mark.parametrize("name", [n for n in KINDS if not n.startswith(REWRITES_ITS_PAST)])
+@settings(max_examples=settings.default.max_examples // 4)
+@given(STEPS.filter(lambda steps: len(steps) < 6))
+def test_a_new_turn_leaves_the_prompt_before_it_alone(template_of, name, steps):
+    messages, tools = [{"role": "system", "content": "S"}], [{"function": {"name": "f"}}]
+    before = ""
+    for number, step in enumerate(["user", *steps]):
+        count = step.count("tool") + step.count("tools")
+        calls = [{"id": f"{number}{i}", "function": {"name": "f"}} for i in range(count)]
+        if number and step != "system":
+            messages.append({"role": "assistant", "content": f"A{number}", "tool_calls": calls})
+        messages += [{"role": "tool", "tool_call_id": c["id"], "content": "SAID"} for c in calls]
+        messages += [{"role": r, "content": "SAID"} for r in step.split() if "tool" not in r]
+        prompt = template_of(name).render(Conversation(messages=messages, tools=tools))
+        assert prompt.startswith(before) and prompt.count("SAID") > before.count("SAID")
+        before = prompt[: prompt.rindex("SAID") + 4]
