@@ -99,7 +99,13 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     settings = {"quantization": args.quantization, "isa": args.isa, "max_model_len": 1024}
     llms = [
-        LLM(args.model, enforce_eager=True, speculative_config=config, **settings)
+        LLM(
+            args.model,
+            enforce_eager=True,
+            speculative_config=config,
+            prompt_lookup=bool(config),
+            **settings,
+        )
         for config in (None, *args.configs)
     ]
     print_rows(llms[0])

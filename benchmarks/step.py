@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from corelm.configs.machine import Machine
@@ -85,7 +86,10 @@ def report(title: str, spent: dict[str, float], threads: int) -> None:
 def main() -> None:
     flags = parse_flags(serve_parser(), sys.argv[1:])
     flags.threads = flags.threads or Machine().threads()  # a fixed number, which no tuner lowers
-    worker, listener = EngineWorker(engine_config(flags)), bind_tcp("127.0.0.1", 0)
+    worker, listener = (
+        EngineWorker(replace(engine_config(flags), prompt_lookup=False)),
+        bind_tcp("127.0.0.1", 0),
+    )
     listener.listen()
     server = Server(Service(worker, api_config(flags)))
     loop = threading.Thread(target=server.run, args=[[listener]], daemon=True)

@@ -42,6 +42,7 @@ class EngineConfig:
     )
     kv_cache_dtype: str = flag("auto", "auto (as --dtype), bfloat16 or int8", type=str.lower)
     speculative_config: Mapping[str, Any] | None = flag(None, f"speculative decoding, as {EXAMPLE}")
+    prompt_lookup: bool = flag(True, "guess tokens that the text repeats; default: on")
     pooler_config: Mapping[str, Any] | None = flag(None, "embed with any model; {} will do")
     enforce_eager: bool = flag(False, "run our C++ ops, without torch.compile")
     compilation_config: Mapping[str, Any] = flag(
@@ -56,6 +57,8 @@ class EngineConfig:
     )
     kv_cache_memory_bytes: int | None = flag(None, "default: half the free memory", type=size)
     enable_prefix_caching: bool = flag(True, "default: on")
+    prefix_cache_dir: str | None = flag(None, "keep cached prefixes on disk too", metavar="FOLDER")
+    prefix_cache_size: int = flag(16 << 30, "the most bytes in that folder", type=size)
     seed: int = flag(0, "for requests that bring none")
     max_logprobs: int = flag(20, "-1 for no limit")
 
@@ -76,8 +79,10 @@ class EngineConfig:
             )
         if self.speculative_config is not None:
             Speculation.of(self.speculative_config)
+        if self.prefix_cache_dir and not self.enable_prefix_caching:
+            raise StartError("--prefix-cache-dir needs prefix caching: leave one flag out")
         counts = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
-        for name in (*counts, "kv_cache_memory_bytes", "cache_size"):
+        for name in (*counts, "kv_cache_memory_bytes", "cache_size", "prefix_cache_size"):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise StartError(f"--{name.replace('_', '-')} must be a whole number, at least 1")

@@ -8,9 +8,16 @@ import torch
 from benchmarks.make_checkpoint import copy_qwen3_files, make_talking
 from corelm.model.run.runner import Runner
 from corelm.server.engine.engine import Engine
+from corelm.server.engine.speculation.lookup import PromptLookup
+from corelm.server.notices import log_once
 from tests.checkpoints import TRAINED, byte_tokenizer, thinking_tokenizer, write_tiny
 from tests.scripts import scripted
 from tests.servers import threaded_server
+
+
+@pytest.fixture(autouse=True)
+def fresh_notices():
+    log_once.cache_clear()
 
 
 @pytest.fixture(scope="session")
@@ -90,5 +97,7 @@ def requests(monkeypatch):
 
 @pytest.fixture
 def slow_steps(monkeypatch):
+    """Each also gives only one token."""
     run = Runner.run
+    monkeypatch.setattr(PromptLookup, "draft", lambda *_: {})
     monkeypatch.setattr(Runner, "run", lambda *args: time.sleep(0.05) or run(*args))

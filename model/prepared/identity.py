@@ -10,6 +10,10 @@ from xxhash import xxh3_128
 from corelm.configs.machine import Machine
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "numpy", "gguf")
+CODE = [
+    f"{folder}/**/*.py" for folder in ("configs", "ops", "model", "server/engine", "server/text")
+]
+CODE.append("*.so")
 
 
 @cache
@@ -20,8 +24,7 @@ def code_version() -> str:
     """
     digest = xxh3_128(ascii([*map(version, LIBRARIES)]).encode())
     for root in sorted(map(Path, sys.modules["corelm"].__path__)):
-        parts = ("configs/**/*.py", "ops/**/*.py", "model/**/*.py", "server/text/*.py", "*.so")
-        for path in sorted(path for part in parts for path in root.glob(part)):
+        for path in sorted(path for part in CODE for path in root.glob(part)):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentTypeError
 from collections.abc import Sequence
+from dataclasses import replace
 
 from corelm.configs.errors import StartError
 from corelm.configs.flag_values import size
@@ -24,7 +25,9 @@ def main(argv: Sequence[str]) -> None:
     from corelm.server.cli.workloads import Bench
     from corelm.server.engine.engine import Engine
 
-    bench = Bench(Engine(engine_config(flags), may_pin=True))
+    # Replies to random prompts repeat themselves, so prompt lookup would flatter the figures.
+    settings = replace(engine_config(flags), prompt_lookup=bool(flags.speculative_config))
+    bench = Bench(Engine(settings, may_pin=True))
     bench.engine.prepared.finish()  # else the writing would be timed too
     if flags.sweep_threads is not None:
         for line in bench.sweep(flags.sweep_threads, flags.clients):

@@ -35,6 +35,8 @@ def main(argv: Sequence[str]) -> None:
     gc.freeze()  # a full collection over torch's objects would pause every stream
     gc.enable()
     run_server(Service(worker, settings), listener)
+    if worker.engine.disk:
+        worker.engine.disk.finish()
     prepared.finish()
     os._exit(worker.has_failed)  # does not wait for threads that are still in a step or a grammar
 

@@ -108,6 +108,7 @@ def _sampling_settings(settings: EngineConfig, plan: ModelPlan, length: int) -> 
         max_model_len=length,
         max_num_seqs=sequences,
         enable_prefix_caching=False,
+        prefix_cache_dir=None,
     )
 
 

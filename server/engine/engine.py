@@ -2,9 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import Machine
@@ -17,16 +15,13 @@ from corelm.model.start import start_model
 from corelm.ops.runtime.threads import Team
 from corelm.server.engine.bounded_executor import BoundedExecutor
 from corelm.server.engine.constraints import pause_for_grammars
+from corelm.server.engine.disk.cache import DiskCache
 from corelm.server.engine.metrics import Metrics
 from corelm.server.engine.pooling.pooler import Pooler
 from corelm.server.engine.pooling.settings import with_pooling_overrides
 from corelm.server.engine.request import EngineRequest, Event
-from corelm.server.engine.schedule.blocks import BlockPool
-from corelm.server.engine.schedule.recurrent import RecurrentScheduler
-from corelm.server.engine.schedule.scheduler import Scheduler
-from corelm.server.engine.schedule.states import StatePool
 from corelm.server.engine.schedule.token_budget import TokenBudgetTuner
-from corelm.server.engine.schedule.windows import WindowedScheduler
+from corelm.server.engine.schedulers import new_scheduler
 from corelm.server.engine.scoring import ScoringSequence
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation.speculator import Speculator
@@ -42,12 +37,10 @@ class Engine:
         self.prepared = prepared or PreparedCache(settings).read_ahead()
         settings = with_pooling_overrides(settings)
         threads = plan_threads(settings.threads, Machine(), may_pin)
-        self.speculator = (
-            Speculator(settings, self.prepared) if settings.speculative_config else None
-        )
-        plan = plan_model(
-            settings, self.prepared, self.speculator.memory if self.speculator else NOTHING
-        )
+        self.disk = DiskCache(settings) if settings.prefix_cache_dir else None
+        self.speculator = Speculator.of(settings, self.prepared)
+        beside = self.speculator.memory if self.speculator else NOTHING
+        plan = plan_model(settings, self.prepared, beside)
         self.team = Team(plan.kernels, threads)  # before any weight is packed
         self.spare_bytes = plan.cache.spare_bytes
         self.validator = RequestValidator(plan, settings, threads.size)
@@ -56,21 +49,14 @@ class Engine:
             self.speculator.check(self.validator.tokenizer)
         self.runner = (self.pooler.start if self.pooler else Runner)(start_model(plan))
         step_tokens = settings.step_tokens(threads.size)
-        new_scheduler: Callable[..., Scheduler[SequenceState]] = Scheduler
-        if states := StatePool(plan.cache.slots) if plan.cache.slots else None:
-            new_scheduler = partial(RecurrentScheduler, states)
-        elif pool := plan.cache.window_pool:
-            new_scheduler = partial(WindowedScheduler, pool, plan.config.window, step_tokens)
-        self.scheduler = new_scheduler(
-            BlockPool(plan.cache.blocks),
-            min(settings.max_num_seqs, step_tokens - min(64, step_tokens // 3)),  # room for prefill
-            settings.enable_prefix_caching,
-        )
+        self.scheduler = new_scheduler(plan, settings, step_tokens)
+        if self.disk:
+            self.disk.start(plan, self.runner.model, self.scheduler, threads.size)
         self.budget_tuner = TokenBudgetTuner(step_tokens, depth_scale(self.runner.model, plan))
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
         if self.speculator:
-            self.speculator.start(plan, self.runner.model, states, self.metrics)
+            self.speculator.start(plan, self.runner.model, self.scheduler, self.metrics)
         # They start only as they are needed, and llguidance releases the GIL.
         self._grammar_threads = ThreadPoolExecutor(threads.size, "grammar")
         self._seeds = random.Random(settings.seed)
@@ -108,6 +94,8 @@ class Engine:
     def reset(self) -> None:
         """Drops all requests and the prefix cache, which an interrupted step may have corrupted."""
         self._unfinished.clear()
+        if self.disk:
+            self.disk.finish()
         self.scheduler.clear()
 
     def step(self) -> list[Event]:
@@ -142,6 +130,8 @@ class Engine:
                     sequence.plan([])
         if self.speculator:
             self.speculator.record(jobs, ended - started)
+        if self.disk:
+            self.disk.after_step(jobs)
         self.budget_tuner.record(budget, ended - started)
         return events
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from corelm.configs.engine import BLOCK_SIZE
 
@@ -16,6 +16,7 @@ Key = tuple[Prefix, tuple[int, ...]]
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
+        self.evicting: Callable[[int], object] = bool  # is told before a cached block is lost
         self.clear()
 
     def clear(self) -> None:
@@ -46,6 +47,7 @@ class BlockPool:
             self._untouched += 1
         else:
             block, _ = self._idle.popitem(last=False)
+            self.evicting(block)
             del self._cached[self._keys.pop(block)]
         self._users[block] = 1
         return block

@@ -7,7 +7,7 @@ draft is computed after the known tokens, and counts only once it has been accep
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -64,6 +64,8 @@ class Scheduler(Generic[S]):
         self.max_running = max_running
         self.caches_prefixes = caches_prefixes
         self.preemptions = 0
+        # It may add a sequence's prefix to the cache, before it starts. False means not yet.
+        self.restore: Callable[[S], bool] = bool
         self.clear()
 
     def clear(self) -> None:
@@ -162,7 +164,7 @@ class Scheduler(Generic[S]):
         victims = list(victims_for(starved, self._eligible))
         leaving = [s for group, count in Counter(victims).items() for s in group.running[-count:]]
         if self._fits(starved.waiting[0], leaving=leaving):
-            while not self._admit(starved) and victims:
+            while not self._admit(starved) and starved in self._blocked and victims:
                 self._preempt(victims.pop(0))
 
     def _prefill(self, step: dict[S, range], budget: TokenBudget) -> None:
@@ -234,7 +236,8 @@ class Scheduler(Generic[S]):
 
     def _admit(self, group: SequenceGroup[S]) -> S | None:
         """Starts its first waiting sequence, if its quota allows and all its known tokens fit."""
-        if len(group.running) >= group.quota:
+        if len(group.running) >= group.quota or not self.restore(group.waiting[0]):
+            self._blocked.discard(group)
             return None
         return self._start(group, self._hits(group.waiting[0]))
 

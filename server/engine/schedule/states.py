@@ -28,6 +28,7 @@ class SlotPool(BlockPool):
     def forget(self, prefix: Prefix) -> None:
         """Evicts this prefix's snapshot, unless it is in use."""
         if (block := self.find(prefix)) is not None and block in self._idle:
+            self.evicting(block)
             del self._idle[block], self._cached[self._keys.pop(block)]
             self._empty.append(block)
 
@@ -45,6 +46,7 @@ class StatePool:
 
     def __init__(self, size: int) -> None:
         self.slots = SlotPool(size)
+        self.snapshot_tokens = 0  # if set, a prompt also gets a snapshot at each multiple of it
         self.clear()
 
     def clear(self) -> None:
@@ -95,7 +97,7 @@ class StatePool:
                 if own.latest is not None:
                     self.slots.forget(own.latest)
                 own.latest = prefix
-            elif length not in own.branch_points:
+            elif length not in own.branch_points and not self._is_regular(length):
                 continue
             if self.slots.free:
                 snapshots[length] = self._written[prefix] = self.slots.allocate(1)[0]
@@ -103,6 +105,9 @@ class StatePool:
         if source is not None:
             self._read.append(source)
         return Slots(own.slot if source is None else source, own.slot, snapshots)
+
+    def _is_regular(self, length: int) -> bool:
+        return bool(self.snapshot_tokens) and length % self.snapshot_tokens == 0
 
     def slot_of(self, sequence: Hashable) -> int:
         return self._sequences[sequence].slot

@@ -43,6 +43,10 @@ class WindowedScheduler(Scheduler[S]):
         self._release_behind(sequence)
         super().keep(sequence, count)
 
+    def blocks_in_window(self, blocks: int) -> int:
+        """How many of so many full blocks the next token sees."""
+        return blocks - self._first_needed(blocks * BLOCK_SIZE)
+
     def _first_needed(self, computed: int) -> int:
         return max(0, computed + 1 - self.window) // BLOCK_SIZE
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from corelm.configs.engine import BLOCK_SIZE, EngineConfig
+from corelm.configs.errors import StartError
 from corelm.configs.speculation import Speculation
 from corelm.model.layers import CausalLM
 from corelm.model.load.memory import NOTHING
@@ -15,7 +16,8 @@ from corelm.model.prepared.cache import PreparedCache
 from corelm.model.run.runner import Job, Runner
 from corelm.model.start import start_model
 from corelm.server.engine.metrics import Metrics
-from corelm.server.engine.schedule.states import StatePool
+from corelm.server.engine.schedule.recurrent import RecurrentScheduler
+from corelm.server.engine.schedule.scheduler import Scheduler
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation import draft_plan
 from corelm.server.engine.speculation.costs import Arithmetic, Costs
@@ -28,14 +30,18 @@ from corelm.server.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+LOOKUP = {"method": "ngram"}
+
 
 class Speculator:
     """It is made before the served model is planned, which must leave room for its `memory`."""
 
     def __init__(self, settings: EngineConfig, prepared: PreparedCache) -> None:
-        self.settings = speculation = Speculation.of(settings.speculative_config or {})
+        self.settings = speculation = Speculation.of(settings.speculative_config or LOOKUP)
+        if not (speculation.has_model or settings.prompt_lookup):
+            raise StartError("--no-prompt-lookup forbids the method ngram: leave one flag out")
         self._lookup = PromptLookup(speculation)
-        self.drafters: list[Drafter] = [self._lookup]
+        self.drafters: list[Drafter] = [self._lookup] if settings.prompt_lookup else []
         self._arithmetic, self._drafting_seconds = Arithmetic(), 0.0
         self._costs_of = cache(partial(Costs, arithmetic=self._arithmetic))  # so many sequences
         self._plan = (
@@ -45,12 +51,21 @@ class Speculator:
         )
         self.memory = draft_plan.added_memory(self._plan, speculation) if self._plan else NOTHING
 
+    @classmethod
+    def of(cls, settings: EngineConfig, prepared: PreparedCache) -> "Speculator | None":
+        is_wanted = settings.speculative_config or settings.prompt_lookup
+        return cls(settings, prepared) if is_wanted else None
+
     def check(self, tokenizer: Tokenizer) -> None:
         if self._plan and self.settings.model:
             draft_plan.check_tokenizer(self.settings.model, self._plan, tokenizer)
 
     def start(
-        self, served: ModelPlan, model: CausalLM, states: StatePool | None, metrics: Metrics
+        self,
+        served: ModelPlan,
+        model: CausalLM,
+        scheduler: Scheduler[SequenceState],
+        metrics: Metrics,
     ) -> None:
         self.metrics = DraftMetrics(metrics)
         if not (plan := self._plan):
@@ -61,7 +76,9 @@ class Speculator:
         own = start_model(replace(plan, cache=served.cache._replace(slots=slots, window_pool=pool)))
         draft_cache: DraftCache = OwnCache(slots)
         if not self.settings.model:
-            draft_cache = SharedCache(states)
+            draft_cache = SharedCache(
+                scheduler.states if isinstance(scheduler, RecurrentScheduler) else None
+            )
             for ours, theirs in zip(own.walk(), model.walk(), strict=True):
                 if ours.cache_spec:
                     ours.cache = theirs.cache

@@ -1,0 +1,190 @@
+"""Extends the prefix cache to a folder. The scheduler finds only what is in memory, as ever.
+
+Before a sequence starts, the folder's part of its prefix is read into free slots and published.
+After each step, the slots that its sequences have completed are handed to the writer.
+"""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+from weakref import WeakKeyDictionary
+
+from corelm.configs.engine import BLOCK_SIZE, EngineConfig
+from corelm.model.layers import CausalLM
+from corelm.model.load.plan import ModelPlan
+from corelm.server.engine.disk.folder import PrefixFolder
+from corelm.server.engine.disk.names import extend_names, hash_of, model_name
+from corelm.server.engine.disk.tiers import SideTier, Tier, find_tiers
+from corelm.server.engine.disk.writer import Unsaved, Writer
+from corelm.server.engine.schedule.blocks import Prefix
+from corelm.server.engine.schedule.recurrent import RecurrentScheduler
+from corelm.server.engine.schedule.scheduler import Scheduler
+from corelm.server.engine.schedule.token_budget import STEP_SECONDS
+from corelm.server.engine.sequence import SequenceState
+
+# A recurrent state is also kept at each multiple of this, for prompts that share only a beginning.
+SNAPSHOT_TOKENS = 1024
+READS_PER_THREAD = 16  # between two looks at the clock
+MOST_THREADS = 8
+DEPTH_NS = 1000  # each block's file is made this much older, so that a prefix outlasts its sequel
+
+
+@dataclass
+class Chain:
+    """A sequence's prefixes, by their number of blocks."""
+
+    names: list[bytes]
+    serials: list[Prefix]  # of those that have been handed to the writer
+    time_ns: int
+    hits: int = 0  # the blocks that it found cached
+    reply_state: int = 0  # the last snapshot within its reply, which a later one would replace
+    is_restored: bool = False
+
+
+class DiskCache:
+    """Only the engine's thread may use it, but for `finish`."""
+
+    def __init__(self, settings: EngineConfig) -> None:
+        self.folder = PrefixFolder(str(settings.prefix_cache_dir), settings.prefix_cache_size)
+        self._writer = Writer(self.folder)
+        self._chains: WeakKeyDictionary[SequenceState, Chain] = WeakKeyDictionary()
+        self._reading_seconds = 0.0  # since the last step
+
+    def start(
+        self, plan: ModelPlan, model: CausalLM, scheduler: Scheduler[SequenceState], threads: int
+    ) -> None:
+        self._model_name = model_name(plan, model)
+        self._blocks, self._side = find_tiers(model, scheduler)
+        self._states = scheduler.states if isinstance(scheduler, RecurrentScheduler) else None
+        self._readers = ThreadPoolExecutor(min(threads, MOST_THREADS), "prefix-reader")
+        self._batch = READS_PER_THREAD * min(threads, MOST_THREADS)
+        scheduler.restore = self._restore
+        if self._states:
+            self._states.snapshot_tokens = SNAPSHOT_TOKENS
+        for tier in filter(None, (self._blocks, self._side)):
+            tier.pool.evicting = partial(self._writer.evicting, tier)
+
+    def finish(self) -> None:
+        """Waits until all is saved."""
+        self._writer.finish()
+
+    def after_step(self, sequences: Iterable[SequenceState]) -> None:
+        self._reading_seconds = 0
+        if self._states:
+            self._states.end_step()  # which publishes the step's snapshots
+        self._writer.keep([item for sequence in sequences for item in self._completed(sequence)])
+
+    def _chain(self, sequence: SequenceState) -> Chain:
+        chain, first = self._chains.get(sequence), sequence.first_prefix
+        if chain is None or chain.serials[0] != first:  # under LongRoPE, that may change
+            chain = Chain([hash_of(self._model_name, first)], [first], time.time_ns())
+            self._chains[sequence] = chain
+        return chain
+
+    def _completed(self, sequence: SequenceState) -> Iterator[Unsaved]:
+        """At its first step this includes its cache hits, whose files so count as used."""
+        chain = self._chain(sequence)
+        chain.is_restored, done = False, len(chain.serials) - 1
+        chain.hits = (sequence.cached_tokens or 0) // BLOCK_SIZE
+        has_ended = not sequence.blocks
+        rest = sequence.tokens[done * BLOCK_SIZE : None if has_ended else sequence.computed + 1]
+        for count, (block, serial) in enumerate(
+            self._blocks.pool.match(rest, chain.serials[-1]), done + 1
+        ):
+            extend_names(chain.names, sequence.tokens, count)
+            chain.serials.append(serial)
+            yield _unsaved(self._blocks, block, chain, count)
+            if self._states and count * BLOCK_SIZE > sequence.prompt_length:
+                chain.reply_state = count
+            else:
+                yield from self._side_slot(chain, count)
+        if chain.reply_state and has_ended:
+            yield from self._side_slot(chain, chain.reply_state)
+
+    def _side_slot(self, chain: Chain, count: int) -> Iterator[Unsaved]:
+        if self._side and (slot := self._side.pool.find(chain.serials[count])) is not None:
+            yield _unsaved(self._side, slot, chain, count)
+
+    def _restore(self, sequence: SequenceState) -> bool:
+        """False if it must be called again in the next step, so that others do not wait long."""
+        chain, pool, tokens = self._chain(sequence), self._blocks.pool, sequence.tokens
+        if chain.is_restored or not sequence.reads_prefix_cache:
+            return True
+        hits = [*pool.match(tokens, sequence.first_prefix)]
+        shared = sum(pool.users(block) > 0 for block, _ in hits)
+        if math.ceil(len(tokens) / BLOCK_SIZE) - shared > pool.free:
+            return True  # it cannot start yet
+        chain.serials, chain.reply_state = chain.serials[:1], 0  # a preemption may have lost them
+        extend_names(chain.names, tokens, (len(tokens) - 1) // BLOCK_SIZE)
+        held = [block for block, _ in hits]
+        serials: list[Prefix] = [sequence.first_prefix, *(serial for _, serial in hits)]
+        for block in held:
+            pool.share(block)
+        chain.is_restored = self._read_blocks(chain.names, tokens, held, serials)
+        pool.release(held)
+        if chain.is_restored and self._side:
+            self._read_side(self._side, chain.names, serials)
+        return chain.is_restored
+
+    def _read_blocks(
+        self, names: list[bytes], tokens: list[int], held: list[int], serials: list[Prefix]
+    ) -> bool:
+        """Adds to `held` and `serials`. False if the step's time ran out."""
+        tier, most = self._blocks, (len(tokens) - 1) // BLOCK_SIZE
+        while wanted := self._on_disk(names[len(serials) : most + 1][: self._batch]):
+            if self._reading_seconds > STEP_SECONDS:
+                self._reading_seconds = 0
+                return False
+            started, blocks = time.monotonic(), tier.pool.allocate(len(wanted))
+            are_sound = self._read(tier, wanted, blocks)
+            held += blocks
+            self._reading_seconds += time.monotonic() - started
+            for block, is_sound in zip(blocks, are_sound, strict=True):
+                if not is_sound:
+                    return True
+                end = len(serials) * BLOCK_SIZE
+                serials.append(
+                    tier.pool.publish(block, serials[-1], tokens[end - BLOCK_SIZE : end])
+                )
+        return True
+
+    def _on_disk(self, names: list[bytes]) -> list[bytes]:
+        return [*takewhile(lambda name: self.folder.has(self._blocks.file_name(name)), names)]
+
+    def _read_side(self, tier: SideTier, names: list[bytes], serials: list[Prefix]) -> None:
+        """Gives the longest prefix that it can the slots that it needs to go on."""
+        end = count = len(serials) - 1
+        while count > end - tier.reach(end) and count:
+            count -= 1
+            is_cached = tier.pool.find(serials[count + 1]) is not None
+            if not (is_cached or self.folder.has(tier.file_name(names[count + 1]))):
+                end = count
+        found = {n: tier.pool.find(serials[n]) for n in range(count + 1, end + 1)}
+        held = [slot for slot in found.values() if slot is not None]
+        for slot in held:
+            tier.pool.share(slot)
+        missing = [n for n, slot in found.items() if slot is None]
+        slots = tier.pool.allocate(len(missing)) if len(missing) <= tier.pool.free else []
+        are_sound = self._read(tier, [names[n] for n in missing], slots)
+        for n, slot, is_sound in zip(missing, slots, are_sound, strict=False):
+            if is_sound:
+                tier.pool.publish(slot, serials[n], ())
+        tier.pool.release(held + slots)
+
+    def _read(self, tier: Tier, names: Sequence[bytes], slots: Sequence[int]) -> list[bool]:
+        def read(name: bytes, slot: int) -> bool:
+            content = tier.buffer()
+            if is_sound := self.folder.read(tier.file_name(name), content.data):
+                tier.scatter(slot, content)
+            return is_sound
+
+        return [*self._readers.map(read, names, slots)]
+
+
+def _unsaved(tier: Tier, slot: int, chain: Chain, count: int) -> Unsaved:
+    name, time_ns = tier.file_name(chain.names[count]), chain.time_ns - DEPTH_NS * count
+    return Unsaved(tier, slot, name, time_ns, is_new=count > chain.hits)
