@@ -58,7 +58,8 @@ class Client(httpx.Client):
         response = self.post(path, content=json.dumps(body), headers=headers)
         assert response.status_code == status, response.text
         error = response.json()["error"]
-        assert error.keys() == {"message", "type", "param", "code"} and error["code"] == status
+        code = "context_length_exceeded" if error["message"].startswith("This model's") else status
+        assert error.keys() == {"message", "type", "param", "code"} and error["code"] == code
         return error
 
 

@@ -7,21 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 from corelm.configs.errors import StartError
 from corelm.model.sources.hub_errors import explain_download_error
+
+BAR_DELAY_SECONDS = 2
 
 
 class LateBar(tqdm):
     """Shows only if something takes a while, and so not for files that are cached."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 2})  # type: ignore[no-untyped-call]
+        self._due = time.time() + BAR_DELAY_SECONDS
+        super().__init__(*args, **options | {"delay": BAR_DELAY_SECONDS})  # type: ignore[no-untyped-call]
 
     def refresh(self, *args: Any, **options: Any) -> Any:
-        is_due = not self.disable and time.time() > self.start_t + self.delay
-        return is_due and super().refresh(*args, **options)
+        return time.time() > self._due and super().refresh(*args, **options)
 
 
 def download_one(model: str, revision: str | None, cache_dir: str | None, name: str) -> Path:

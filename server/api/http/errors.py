@@ -80,8 +80,8 @@ def fields_renamed(names: dict[str, str]) -> Iterator[None]:
     """Makes errors name the fields that the client sent. `names` maps our names to theirs."""
     try:
         yield
-    except PromptTooLongError as error:
-        error.param = names.get("prompt", "prompt")
+    except PromptTooLongError as overflow:
+        overflow.param = names.get("prompt", "prompt")
         raise
     except (RequestError, ValidationError) as caught:
         error = caught if isinstance(caught, RequestError) else _explain(caught.errors())

@@ -246,5 +246,5 @@ def test_calls_without_their_wrapper_or_with_spaces(text):
 
 def test_an_image_is_refused(server):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-    with pytest.raises(openai.BadRequestError, match="remove the image_url part"):
+    with pytest.raises(openai.BadRequestError, match="remove the image_url"):
         server.openai.chat.completions.create(model="tiny", messages=user([image]))

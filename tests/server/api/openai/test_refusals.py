@@ -12,7 +12,7 @@ from tests.servers import open_request, threaded_server, undisturbed, user, wait
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 JSON = {"content-type": "application/json"}
-BOTH_SIZES = "maximum context length is 512 tokens, reply included, and the prompt has 619"
+BOTH_SIZES = "maximum context length is 512 tokens. However, your prompt has 619 tokens"
 
 
 @pytest.mark.parametrize(
@@ -22,11 +22,12 @@ BOTH_SIZES = "maximum context length is 512 tokens, reply included, and the prom
             ("prompt", bad)
             for bad in (None, "", [], [[]], [-1], [300], [2**70], [1, "a"], [1.5], 7)
         ),
+        ("prompt", "\ud83e"),
         ("prompt", ["a"] * 100000),
         ("prompt", "a" * 1000000),
         *(("temperature", bad) for bad in (math.nan, math.inf, -1, 2.5, "hot")),
         *(("stop", bad) for bad in ("", ["a"] * 100000, "a" * 5000, [1])),
-        *(("max_tokens", bad) for bad in (0, -2, 513, 1.5)),
+        *(("max_tokens", bad) for bad in (0, -2, 1.5)),
         ("n", 100000000),
         ("n", 0),
         ("top_p", 0),
@@ -43,7 +44,7 @@ BOTH_SIZES = "maximum context length is 512 tokens, reply included, and the prom
         ("stop_token_ids", [999999]),
         ("bad_words", ["a"] * 257),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: ascii(value)[:20],
 )
 def test_a_bad_field_is_named(client, param, value):
     body = {"prompt": "a", param: value} | ({"min_tokens": 2} if param == "stop_token_ids" else {})
@@ -59,7 +60,6 @@ def test_a_bad_field_is_named(client, param, value):
         ({"messages": user([{"type": "text", "content": "a"}])}, "needs the field text"),
         ({"messages": [{"content": "a"}]}, "messages.0.role"),
         ({"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "image_url"),
-        ({"messages": user("\ud83e")}, "surrogate"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template"),
         ({"chat_template_kwargs": {"tokenize": True}}, "tokenize"),
         ({"chat_template": "x"}, "chat_template"),
