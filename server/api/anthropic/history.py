@@ -10,6 +10,7 @@ from corelm.server.chat.unreadable import placeholder
 from corelm.server.schema import Json, Schema
 
 Functions = Mapping[str, Json]  # the request's tools, by name
+REMINDER = "<system-reminder>"
 
 
 class Block(Schema):
@@ -65,10 +66,17 @@ class Message(Schema):
                 thoughts.append(block.thinking)
             else:
                 others.append(block)
-        unreadable = [block.type for block in others if block.as_text(functions) is None]
+        unreadable = [b.type for b in _latest_turn(others) if b.as_text(functions) is None]
         content = joined_text(others, functions)
         own = {"role": self.role, "content": content, "tool_calls": calls, "unreadable": unreadable}
         return results + [own | {"reasoning": "\n".join(thoughts)}] * bool(others or not results)
+
+
+def _latest_turn(blocks: list[Block]) -> list[Block]:
+    """Claude Code adds the user's next words to a message that was refused. So a turn is taken to
+    be one text of the user's own, with the attachments on either side of it."""
+    own = [n for n, b in enumerate(blocks) if b.type == "text" and not b.text.startswith(REMINDER)]
+    return blocks[own[-2] + 1 :] if len(own) > 1 else blocks
 
 
 def joined_text(content: str | Sequence[Block] | Json, functions: Functions) -> str:

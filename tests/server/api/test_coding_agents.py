@@ -42,6 +42,7 @@ def events(response):
     ("path", "history", "shown"),
     [
         (MESSAGES, [*user("a"), USE, *result(IMAGE)], NOTE),
+        (MESSAGES, user([IMAGE, *[{"type": "text", "text": t} for t in ("Look", "Why?")]]), NOTE),
         (MESSAGES, [*user([IMAGE]), SAID, *user("b")], NOTE),
         (MESSAGES, [*user("a"), USE, *user([*result()[0]["content"], IMAGE])], NOTE),
         (MESSAGES, user([{"type": "document", "source": {"type": "text", "data": "xyz"}}]), "xyz"),
