@@ -13,6 +13,8 @@ from functools import partial
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from corelm.configs.engine import BLOCK_SIZE, EngineConfig
 from corelm.model.layers import CausalLM
 from corelm.model.load.plan import ModelPlan
@@ -28,8 +30,9 @@ from corelm.server.engine.sequence import SequenceState
 
 # A recurrent state is also kept at each multiple of this, for prompts that share only a beginning.
 SNAPSHOT_TOKENS = 1024
-READS_PER_THREAD = 16  # between two looks at the clock
+READS_PER_THREAD = 32  # between two looks at the clock
 MOST_THREADS = 8
+TASK_BYTES = 8 << 20
 DEPTH_NS = 1000  # each block's file is made this much older, so that a prefix outlasts its sequel
 
 
@@ -60,8 +63,8 @@ class DiskCache:
         self._model_name = model_name(plan, model)
         self._blocks, self._side = find_tiers(model, scheduler)
         self._states = scheduler.states if isinstance(scheduler, RecurrentScheduler) else None
-        self._readers = ThreadPoolExecutor(min(threads, MOST_THREADS), "prefix-reader")
-        self._batch = READS_PER_THREAD * min(threads, MOST_THREADS)
+        self._threads = min(threads, MOST_THREADS)
+        self._readers = ThreadPoolExecutor(self._threads, "prefix-reader")
         scheduler.restore = self._restore
         if self._states:
             self._states.snapshot_tokens = SNAPSHOT_TOKENS
@@ -135,7 +138,9 @@ class DiskCache:
     ) -> bool:
         """Adds to `held` and `serials`. False if the step's time ran out."""
         tier, most = self._blocks, (len(tokens) - 1) // BLOCK_SIZE
-        while wanted := self._on_disk(names[len(serials) : most + 1][: self._batch]):
+        while wanted := self._on_disk(
+            names[len(serials) : most + 1][: READS_PER_THREAD * self._threads]
+        ):
             if self._reading_seconds > STEP_SECONDS:
                 self._reading_seconds = 0
                 return False
@@ -176,13 +181,20 @@ class DiskCache:
         tier.pool.release(held + slots)
 
     def _read(self, tier: Tier, names: Sequence[bytes], slots: Sequence[int]) -> list[bool]:
-        def read(name: bytes, slot: int) -> bool:
-            content = tier.buffer()
-            if is_sound := self.folder.read(tier.file_name(name), content.data):
-                tier.scatter(slot, content)
-            return is_sound
+        """Whether each was sound. A task takes several, as each copy hands over Python's lock."""
+        count = max(1, min(TASK_BYTES // (1 + tier.slot_bytes), len(slots) // self._threads))
 
-        return [*self._readers.map(read, names, slots)]
+        def read(start: int) -> list[bool]:
+            own = slots[start : start + count]
+            contents = np.empty((len(own), tier.slot_bytes), np.uint8)
+            files = zip(map(tier.file_name, names[start:]), contents, strict=False)
+            are_sound = [self.folder.read(name, content.data) for name, content in files]
+            tier.scatter(own, contents)
+            return are_sound
+
+        return [
+            each for run in self._readers.map(read, range(0, len(slots), count)) for each in run
+        ]
 
 
 def _unsaved(tier: Tier, slot: int, chain: Chain, count: int) -> Unsaved:

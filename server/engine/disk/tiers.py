@@ -1,7 +1,6 @@
 """A model's caches as pools of slots, each slot of which goes into one file."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from corelm.server.engine.schedule.states import SlotPool
 from corelm.server.engine.schedule.windows import WindowedScheduler
 
 Bytes = NDArray[np.uint8]
+NOTHING = np.empty(0, np.uint8)  # if all layers have a window, a block holds no bytes
 STREAMS_PER_HEAD = 4  # in the kernels' layout (csrc/attention/kv_cache.h)
 
 
@@ -31,32 +31,19 @@ class Tier:
         self._parts = [part for layer in layers for part in _by_slot(layer)]
         self.slot_bytes = sum(part[:, 0].size for part in self._parts)
         self._kind = hash_of(isinstance(self, SideTier), [layer.path for layer in layers])
-        self._own = threading.local()
 
     def file_name(self, prefix: bytes) -> str:
         return f"{prefix.hex()}-{self._kind[:4].hex()}"
 
-    def buffer(self) -> Bytes:
-        """For one slot. Each thread has its own, since fresh memory is slow to touch."""
-        if not hasattr(self._own, "buffer"):
-            self._own.buffer = np.empty(self.slot_bytes, np.uint8)
-        buffer: Bytes = self._own.buffer
-        return buffer
+    def gather(self, slot: int) -> Bytes:
+        return np.concatenate([NOTHING, *(part[:, slot] for part in self._parts)], axis=None)
 
-    def gather(self, slot: int, content: Bytes) -> Bytes:
-        for stored, piece in self._pieces(slot, content):
-            piece[:] = stored
-        return content
-
-    def scatter(self, slot: int, content: Bytes) -> None:
-        for stored, piece in self._pieces(slot, content):
-            stored[:] = piece
-
-    def _pieces(self, slot: int, content: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
+    def scatter(self, slots: Sequence[int], contents: Bytes) -> None:
+        """`contents` has a row for each slot."""
         start = 0
         for part in self._parts:
-            stored = part[:, slot]
-            yield stored, content[start : (start := start + stored.size)].reshape(stored.shape)
+            pieces = contents[:, start : (start := start + part[:, 0].size)]
+            part[:, slots] = pieces.reshape(len(slots), len(part), -1).swapaxes(0, 1)
 
 
 class SideTier(Tier):

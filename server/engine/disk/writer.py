@@ -9,8 +9,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
-
 from corelm.configs.machine import MIB
 from corelm.server.engine.disk.folder import PrefixFolder
 from corelm.server.engine.disk.tiers import Bytes, Tier
@@ -50,7 +48,7 @@ class Writer:
         with self._lock:
             item = self._in_memory.pop((tier, slot), None)
             if item and self._copied_bytes < MOST_COPIED_BYTES:
-                item.copy = tier.gather(slot, np.empty(tier.slot_bytes, np.uint8))
+                item.copy = tier.gather(slot)
                 self._copied_bytes += tier.slot_bytes
 
     def finish(self) -> None:
@@ -77,7 +75,7 @@ class Writer:
         with self._lock:
             if self._in_memory.get((item.tier, item.slot)) is item:
                 del self._in_memory[item.tier, item.slot]
-                return item.tier.gather(item.slot, item.tier.buffer()) if is_wanted else None
+                return item.tier.gather(item.slot) if is_wanted else None
             copy, item.copy = item.copy, None
             self._copied_bytes -= 0 if copy is None else len(copy)
             return copy if is_wanted else None
