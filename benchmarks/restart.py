@@ -15,6 +15,8 @@ from pathlib import Path
 
 from benchmarks.race import client, prompt, race, running
 
+WORKLOADS = ["prefill", "decode"]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -34,7 +36,8 @@ def main() -> None:
         print(json.dumps({"cold_s": cold, "restarted_s": warm, "sooner": sooner}), flush=True)
         if args.rounds:
             servers = {"without": plain, "with": with_disk}
-            print(json.dumps(race(servers, ["prefill", "decode"], args.rounds, Path(folder))))
+            without, saving = race(servers, WORKLOADS, args.rounds, Path(folder)).values()
+            print(json.dumps({name: round(saving[name] / without[name], 3) for name in WORKLOADS}))
 
 
 if __name__ == "__main__":

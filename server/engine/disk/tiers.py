@@ -1,6 +1,6 @@
 """A model's caches as pools of slots, each slot of which goes into one file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from corelm.server.engine.schedule.states import SlotPool
 from corelm.server.engine.schedule.windows import WindowedScheduler
 
 Bytes = NDArray[np.uint8]
-NOTHING = np.empty(0, np.uint8)  # if all layers have a window, a block holds no bytes
 STREAMS_PER_HEAD = 4  # in the kernels' layout (csrc/attention/kv_cache.h)
 
 
@@ -36,14 +35,21 @@ class Tier:
         return f"{prefix.hex()}-{self._kind[:4].hex()}"
 
     def gather(self, slot: int) -> Bytes:
-        return np.concatenate([NOTHING, *(part[:, slot] for part in self._parts)], axis=None)
+        content = np.empty((1, self.slot_bytes), np.uint8)
+        for part, pieces in self._pieces(content):
+            pieces[:, 0] = part[:, slot]
+        return content.ravel()
 
     def scatter(self, slots: Sequence[int], contents: Bytes) -> None:
-        """`contents` has a row for each slot."""
+        for part, pieces in self._pieces(contents):
+            part[:, slots] = pieces
+
+    def _pieces(self, contents: Bytes) -> Iterator[tuple[Bytes, Bytes]]:
+        """Each part, and its view in `contents`, which has a row for each of some slots."""
         start = 0
         for part in self._parts:
             pieces = contents[:, start : (start := start + part[:, 0].size)]
-            part[:, slots] = pieces.reshape(len(slots), len(part), -1).swapaxes(0, 1)
+            yield part, pieces.reshape(len(contents), len(part), -1).swapaxes(0, 1)
 
 
 class SideTier(Tier):

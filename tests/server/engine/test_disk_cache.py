@@ -23,7 +23,9 @@ SMALL_STEPS = {"max_num_batched_tokens": 96, "max_num_seqs": 4}
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     kinds = "qwen3", "gemma3_text", "qwen3_5_text"
-    return {kind: write_tiny(tmp_path_factory.mktemp(kind), kind) for kind in kinds}
+    models = {kind: write_tiny(tmp_path_factory.mktemp(kind), kind) for kind in kinds}
+    only_windows = write_tiny(tmp_path_factory.mktemp("mistral"), "mistral", sliding_window=70)
+    return models | {"mistral": only_windows}
 
 
 @pytest.fixture
@@ -53,7 +55,7 @@ def files(disk):
 
 
 @pytest.mark.parametrize("settings", [{}, {"kv_cache_dtype": "int8"}, NATIVE])
-@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "qwen3_5_text", "mistral"])
 def test_a_hit_has_the_bits_of_a_cold_run(models, run, kind, settings):
     cold, cached = run(models[kind], **settings)
     assert cached == 0 and run(models[kind], **settings) == (cold, 480)
