@@ -111,6 +111,19 @@ inline float max_lanes(Floats values) {
   return values[0];
 }
 
+// Lane i of the result combines all lanes of parts[i]. Count is a power of two, up to kLanes.
+template <class Vector, int Count>
+ALWAYS_INLINE inline Vector reduce_each(Vector (&parts)[Count], const auto& combine) {
+  UNROLLED_FOR (int level = 0; level < kLaneBits; level++)
+    UNROLLED_FOR (int i = 0; i < std::max(1, Count >> (level + 1)); i++) {
+      const Ints is_odd = (lane_numbers() & 1 << level) != 0;
+      const Vector even = parts[2 * i], odd = Count >> level > 1 ? parts[2 * i + 1] : even;
+      parts[i] =
+          combine(is_odd ? odd : even, Vector(partner(Floats(is_odd ? even : odd), 1 << level)));
+    }
+  return parts[0];
+}
+
 // A size is the bits of a float that has no sign. As integers they compare sooner, and NaN's are
 // the largest.
 inline Ints larger_size(Ints a, Ints b) { return a > b ? a : b; }

@@ -97,15 +97,23 @@ class Attention {
   // Adds the states of a later segment to `states`, rescaling both to their common peak.
   void merge(float* states, float* later, int count) const {
     const Geometry own = geometry_;
-    for (int row = 0; row < count; row++, states += state_size_, later += state_size_) {
-      const float most = std::max(own.peak(states), own.peak(later));
-      const Floats fade =
-          exp_negative(Floats{own.peak(states) - most, own.peak(later) - most} * own.scale);
-      for (int i = 0; i < own.padded; i += kLanes)
-        store(states + i,
-              multiply_add(load(states + i), splat(fade[0]), load(later + i) * fade[1]));
-      own.mass(states) = own.mass(states) * fade[0] + own.mass(later) * fade[1];
-      own.peak(states) = most;
+    for (int top = 0; top < count; top += kLanes) {  // a lane for each row
+      const int rows = std::min(count - top, kLanes);
+      Floats peaks{}, later_peaks{};
+      for (int row = 0; row < rows; row++) {
+        peaks[row] = own.peak(states + row * state_size_);
+        later_peaks[row] = own.peak(later + row * state_size_);
+      }
+      const Floats most = max_of(later_peaks, peaks);
+      const Floats fade = exp_negative((peaks - most) * own.scale);
+      const Floats later_fade = exp_negative((later_peaks - most) * own.scale);
+      for (int row = 0; row < rows; row++, states += state_size_, later += state_size_) {
+        for (int i = 0; i < own.padded; i += kLanes)
+          store(states + i, multiply_add(load(states + i), splat(fade[row]),
+                                         load(later + i) * later_fade[row]));
+        own.mass(states) = own.mass(states) * fade[row] + own.mass(later) * later_fade[row];
+        own.peak(states) = most[row];
+      }
     }
   }
 

@@ -7,6 +7,7 @@
 // have 128 added. A piece of values has the tokens as inputs and 32 features as columns.
 #pragma once
 #include <array>
+#include <functional>
 
 #include "attention/kv_int8.h"
 #include "attention/segment.h"
@@ -17,7 +18,8 @@ class ByteProducts {
   static constexpr int kQueryBytes = Int8Codec::kMostFeatures;
   // A tile is up to kRows rows by the columns of two pieces.
   static constexpr int kRows = 6, kVectors = 2 * kPanelVectors;
-  static constexpr int kAhead = 3;  // pairs of pieces that are being prefetched
+  static constexpr int kAhead = 3;     // pairs of pieces that are being prefetched
+  static constexpr int kTogether = 8;  // vectors of a softmax
   using Pair = std::array<const uint8_t*, 2>;
 
  public:
@@ -77,10 +79,17 @@ class ByteProducts {
     codec_.prefetch(segment.table, segment.blocks, segment.head);
     Pair pairs[kSegmentBlocks * kQueryBytes / kPanel + kAhead];
     const Pair* values = list_pairs(pairs, segment);
+    Floats value_scales[kSegment / kLanes];
+    for (int block = 0; block < kSegmentBlocks; block++) {
+      const int own = segment.table[std::min(block, segment.blocks - 1)];
+      std::memcpy(value_scales + block * kPanelVectors,
+                  codec_.scales_of(segment.head, Int8Codec::kValues, own), kBlock * sizeof(float));
+    }
     for_each_tile(segment.rows, [&]<int Rows>(int top) {
       alignas(64) float scores[Rows][kSegment];
       score<Rows>(scores, segment, buffers, top, pairs);
-      weigh(scores[0], Rows, segment, buffers, top, states + top * geometry_.state_size());
+      weigh(scores[0], Rows, segment, value_scales, buffers, top,
+            states + top * geometry_.state_size());
     });
     for (int left = 0; left < geometry_.padded; left += 2 * kPanel, values += segment.blocks)
       for_each_tile(segment.rows, [&]<int Rows>(int top) {
@@ -164,53 +173,81 @@ class ByteProducts {
     }
   }
 
-  // 2^(x * factor) for x <= 0, to 4 parts in a million. It is 0 below 2^-100, and NaN stays NaN.
-  static Floats power_of_two(Floats x, Floats factor) {
-    constexpr float kShift = 0x1.8p23f + 127;
-    const Floats shifted = multiply_add(x, factor, splat(kShift));
-    const Floats rest = multiply_add(x, factor, kShift - shifted);
-    Floats series = splat(9.5700966e-3f);
-    UNROLLED_FOR (float term : {5.5917860e-2f, 2.4024745e-1f, 6.9312182e-1f, 9.9999926e-1f})
-      series = multiply_add(series, rest, splat(term));
-    return shifted < kShift - 100 ? Floats{} : series * Floats(Words(shifted) << 23);
+  // From a tile's scores to its weights, and the ends of its states. The rows are reduced together,
+  // each to one lane, since a single row's reduction would leave the core waiting.
+  __attribute__((noinline)) void weigh(float* scores, int rows, const CacheSegment& segment,
+                                       const Floats* value_scales, const Buffers& buffers, int top,
+                                       float* state) const {
+    constexpr int kReduced = std::bit_ceil(unsigned(kRows));
+    Floats largest[kReduced], totals[kReduced];
+    Words sizes[kReduced];  // unsigned, so that NaN of either sign is the largest
+    UNROLLED_FOR (int row = 0; row < kReduced; row++)  // `= {}` would be a slow memset
+      largest[row] = totals[row] = splat(1), sizes[row] = Words(splat(1));
+    const auto larger = [](Words a, Words b) { return a > b ? a : b; };
+    for (int row = 0; row < rows; row++)
+      largest[row] = segment.mask(scores + row * kSegment, top + row, kSegment);
+    const Floats peaks = reduce_each(largest, [](Floats a, Floats b) { return max_of(a, b); });
+    for (int row = 0; row < rows; row++) {
+      const Floats factor = splat(buffers.steps[top + row] * geometry_.scale * 1.44269504f);
+      Floats total{};
+      Words size{};
+      for (int first = 0; first < kSegment / kLanes; first += kTogether) {
+        float* own = scores + row * kSegment + first * kLanes;
+        Floats powers[kTogether];
+        UNROLLED_FOR (int v = 0; v < kTogether; v++)
+          powers[v] = load(own + v * kLanes) - peaks[row];
+        powers_of_two(powers, factor);
+        UNROLLED_FOR (int v = 0; v < kTogether; v++) {
+          // A masked token has a weight of zero, and its scale may be anything, even NaN.
+          const Floats scaled = powers[v] != 0.f ? powers[v] * value_scales[first + v] : Floats{};
+          total += powers[v], size = larger(size, Words(scaled));
+          store(own + v * kLanes, scaled);
+        }
+      }
+      totals[row] = total, sizes[row] = size;
+    }
+    const Floats steps = Floats(reduce_each(sizes, larger)) * (1.f / 255) + 1e-35f;
+    const Floats masses = reduce_each(totals, std::plus{}), inverses = 1 / steps;
+    for (int row = 0; row < rows; row++, scores += kSegment, state += geometry_.state_size()) {
+      const float peak = peaks[row];
+      geometry_.peak(state) = peak == -FLT_MAX ? peak : peak * buffers.steps[top + row];
+      geometry_.mass(state) = masses[row], geometry_.step(state) = steps[row] / kRotation;
+      uint8_t* weights = buffers.weights + (top + row) * kSegment;
+      const Floats inverse = splat(inverses[row]), shift = splat(0x1.8p23f);
+      UNROLLED_FOR (int i = 0; i < kSegment; i += 2 * kLanes)
+        store_low_bytes(weights + i, multiply_add(load(scores + i), inverse, shift),
+                        multiply_add(load(scores + i + kLanes), inverse, shift));
+    }
   }
 
-  // From a tile's scores to its weights, and the ends of its states. Each pass covers all rows,
-  // so that one row's reduction overlaps with the next row's work.
-  __attribute__((noinline)) void weigh(float* scores, int rows, const CacheSegment& segment,
-                                       const Buffers& buffers, int top, float* states) const {
-    const int blocks = segment.blocks;
-    const float* scales[kSegmentBlocks];
-    for (int block = 0; block < blocks; block++)
-      scales[block] = codec_.scales_of(segment.head, Int8Codec::kValues, segment.table[block]);
-    float peaks[kRows], inverses[kRows];
-    for (int row = 0; row < rows; row++)
-      peaks[row] = segment.mask(scores + row * kSegment, top + row);
-    for (int row = 0; row < rows; row++) {
-      const float query_step = buffers.steps[top + row], peak = peaks[row];
-      const Floats factor = splat(query_step * geometry_.scale * 1.44269504f);
-      float *own = scores + row * kSegment, *state = states + row * geometry_.state_size();
-      Floats total{};
-      Ints sizes{};
-      for (int block = 0; block < blocks; block++)
-        UNROLLED_FOR (int i = 0; i < kBlock; i += kLanes, own += kLanes) {
-          // A masked token has a weight of zero, and its scale may be anything, even NaN.
-          const Floats weight = power_of_two(load(own) - peak, factor);
-          const Floats scaled = weight != 0.f ? weight * load(scales[block] + i) : Floats{};
-          total += weight, sizes = larger_size(sizes, Ints(abs_of(scaled)));
-          store(own, scaled);
-        }
-      const float step = largest_size(sizes) * (1.f / 255) + 1e-35f;
-      inverses[row] = 1 / step, geometry_.step(state) = step / kRotation;
-      geometry_.peak(state) = peak == -FLT_MAX ? peak : peak * query_step;
-      geometry_.mass(state) = sum_lanes(total);
-    }
-    for (int row = 0; row < rows; row++) {
-      uint8_t* weights = buffers.weights + (top + row) * kSegment;
-      const Floats inverse = splat(inverses[row]);
-      for (int i = 0; i < blocks * kBlock; i += kLanes)
-        store_whole(weights + i, load(scores + row * kSegment + i) * inverse);
-    }
+  // x = 2^(x * factor) for x <= 0, to a part in 10,000. It is 0 below 2^-100, and NaN stays NaN.
+  // Each stage covers all vectors, since the core cannot look far enough ahead to overlap them.
+  ALWAYS_INLINE static void powers_of_two(Floats (&x)[kTogether], Floats factor) {
+    constexpr float kShift = 0x1.8p23f + 127;
+    Floats shifted[kTogether], series[kTogether];
+    const auto stage = [](Floats(&results)[kTogether], const auto& compute) ALWAYS_INLINE {
+      UNROLLED_FOR (int v = 0; v < kTogether; v++)
+        results[v] = Floats(in_register(Ints(compute(v))));
+    };
+    stage(shifted, [&](int v) { return multiply_add(x[v], factor, splat(kShift)); });
+    stage(x, [&](int v) { return multiply_add(x[v], factor, kShift - shifted[v]); });
+    stage(series,
+          [&](int v) { return multiply_add(splat(5.5171669e-2f), x[v], splat(0.24261113f)); });
+    stage(series, [&](int v) { return multiply_add(series[v], x[v], splat(0.69326099f)); });
+    stage(series, [&](int v) { return multiply_add(series[v], x[v], splat(0.99992807f)); });
+    stage(x, [&](int v) {
+      return shifted[v] < kShift - 100 ? Floats{} : series[v] * Floats(Words(shifted[v]) << 23);
+    });
+  }
+
+  // The lowest byte of each lane of two vectors.
+  ALWAYS_INLINE static void store_low_bytes(uint8_t* target, Floats first, Floats second) {
+    using Narrow = uint8_t __attribute__((vector_size(2 * kLanes)));
+    Halves evens;
+    UNROLLED_FOR (int lane = 0; lane < kLanes; lane++)
+      evens[lane] = 2 * lane, evens[kLanes + lane] = 2 * (kLanes + lane);
+    const Halves halves = __builtin_shuffle(Halves(first), Halves(second), evens);
+    store(target, __builtin_convertvector(halves, Narrow));
   }
 
   template <int Rows>

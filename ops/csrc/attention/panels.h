@@ -72,7 +72,7 @@ class PanelProducts {
     for (int row = 0; row < rows; row++) {
       float *own = buffers.scores + row * kSegment, *state = states + row * state_size;
       if constexpr (kIsInt8) decode_scores(own, buffers.query_steps[row], segment);
-      weigh(own, segment.mask(own, row), blocks * kBlock, state);
+      weigh(own, max_lanes(segment.mask(own, row, blocks * kBlock)), blocks * kBlock, state);
       if constexpr (kIsInt8)
         geometry_.step(state) = encode_weights(weights + row * kSegment, own, segment);
       else if constexpr (sizeof(Input) < 4)

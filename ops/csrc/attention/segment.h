@@ -42,18 +42,21 @@ struct CacheSegment {
         table(span.blocks + start / kBlock),
         next_block(table[index + 1 < span.end_segment() ? blocks : 0]) {}
 
-  // Sets the scores of the tokens that a row does not see to -inf, and returns the largest score.
+  // Sets the scores of the tokens that a row does not see to -inf, and returns each lane's largest.
   // A row may see nothing of a segment. The result is still finite, or its weights would be NaN.
-  float mask(float* scores, int row) const {
-    const int token = row / group, visible = std::min(tokens, span.position + token + 1 - start);
-    std::fill_n(scores, std::clamp(span.first_seen(token) - start, 0, tokens), -INFINITY);
-    std::fill(scores + visible, scores + blocks * kBlock, -INFINITY);
+  ALWAYS_INLINE Floats mask(float* scores, int row, int width) const {
+    if (span.position + 1 < start + width || tokens < width ||
+        span.first_seen(span.tokens - 1) > start) {
+      const int token = row / group, visible = std::min(tokens, span.position + token + 1 - start);
+      std::fill_n(scores, std::clamp(span.first_seen(token) - start, 0, tokens), -INFINITY);
+      std::fill(scores + visible, scores + width, -INFINITY);
+    }
     Floats largest[kPanelVectors];
-    UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) largest[v] = splat(-INFINITY);
-    for (int block = 0; block < blocks; block++, scores += kBlock)
+    UNROLLED_FOR (int v = 0; v < kPanelVectors; v++) largest[v] = splat(-FLT_MAX);
+    for (int i = 0; i < width; i += kBlock)
       UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-        largest[v] = max_of(largest[v], load(scores + v * kLanes));
+        largest[v] = max_of(largest[v], load(scores + i + v * kLanes));
     UNROLLED_FOR (int v = 1; v < kPanelVectors; v++) largest[0] = max_of(largest[0], largest[v]);
-    return std::max(max_lanes(largest[0]), -FLT_MAX);
+    return largest[0];
   }
 };

@@ -19,19 +19,6 @@ struct GroupTerms {
   int32_t minus_whole[kChunkGroups], minus_halves[kChunkGroups][2];  // they cancel an offset
 };
 
-// Lane i of the result combines all lanes of parts[i].
-template <class Vector>
-ALWAYS_INLINE inline Vector reduce_each(Vector (&parts)[kLanes], const auto& combine) {
-  UNROLLED_FOR (int level = 0; level < kLaneBits; level++)
-    UNROLLED_FOR (int i = 0; i < kLanes >> (level + 1); i++) {
-      const Ints is_odd = (lane_numbers() & 1 << level) != 0;
-      const Vector even = parts[2 * i], odd = parts[2 * i + 1];
-      parts[i] =
-          combine(is_odd ? odd : even, Vector(partner(Floats(is_odd ? even : odd), 1 << level)));
-    }
-  return parts[0];
-}
-
 // Rounds each group as to_steps does (quantized/rounding.h). A lane stands for half a group.
 void round_chunk(int8_t* whole, GroupTerms& terms, const float* x) {
   constexpr int kHalf = kGroupInputs / 2;
