@@ -84,7 +84,8 @@ class ModelFiles:
                     self._folder_with("adapter_config.json")
                 except StartError:
                     raise error from error.__cause__
-            download_all(self.name, self.path.name, self.download_dir, SIDE_CONFIGS)
+            wanted = [*SIDE_CONFIGS, "config.json"]  # the hub's client warns if nothing matches
+            download_all(self.name, self.path.name, self.download_dir, wanted)
         return {path.name for path in _list_readable(self.path, SIDE_CONFIGS)}
 
     def download(self, weight_files: Sequence[str] = ()) -> Path:
