@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 from corelm.configs.errors import PromptTooLongError, RequestError
@@ -20,6 +21,7 @@ ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+PINGS_PER_DELTA = 24  # two to four minutes
 # For each kind of piece: the type of its block, the type of its deltas, and their field.
 FORMS = {
     "reasoning": ("thinking", "thinking_delta", "thinking"),
@@ -47,6 +49,7 @@ class MessageReply(Reply):
         # A block cannot be taken back, and clients run one with whatever they make of its input.
         parser.streams_calls = False
         self.blocks: list[tuple[Json, list[str]]] = []  # each as it was opened, and its text
+        self._pings = count(1)
         self.ending: Json = {"stop_reason": None, "stop_sequence": None}
 
     def whole(self, events: list[Event]) -> Json:
@@ -59,7 +62,11 @@ class MessageReply(Reply):
         yield {"type": "message_start", "message": self._message()}
 
     def sign_of_life(self) -> Iterator[Json]:
+        """Claude Code's timer overlooks pings. An empty delta resets it, but is sent seldom, since
+        some clients take any delta for the end."""
         yield {"type": "ping"}
+        if next(self._pings) % PINGS_PER_DELTA == 0:
+            yield {"type": "message_delta", "delta": self.ending, "usage": self._usage()}
 
     def frames(self, event: Event) -> Iterator[Json]:
         for piece in self.parser.read(event):

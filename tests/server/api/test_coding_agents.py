@@ -9,6 +9,7 @@ import anthropic
 import pytest
 
 from corelm.model.run.runner import Runner
+from corelm.server.api.anthropic import reply
 from corelm.server.api.http import event_stream, request_log
 from tests.servers import user
 
@@ -114,10 +115,14 @@ def test_a_stream_opens_at_once_and_is_never_silent(client, slow_prefill, path, 
     assert opening in first and all(sign in line for line in waiting)
 
 
-def test_the_sdk_takes_the_cached_tokens_from_the_end_of_a_stream(client, slow_prefill):
+def test_the_sdk_takes_the_cached_tokens_from_the_end_of_a_stream(
+    client, slow_prefill, monkeypatch
+):
+    monkeypatch.setattr(reply, "PINGS_PER_DELTA", 2)
     sdk = anthropic.Anthropic(base_url=str(client.base_url), api_key="none")
     for _ in range(2):
         with sdk.messages.stream(model="tiny", max_tokens=1, messages=user("b" * 60)) as stream:
+            assert [event.type for event in stream][:2] == ["message_start", "message_delta"]
             usage = stream.get_final_message().usage
     assert (usage.input_tokens, usage.cache_read_input_tokens) == (15, 64)
 
