@@ -60,7 +60,7 @@ class DiskCache:
     def start(
         self, plan: ModelPlan, model: CausalLM, scheduler: Scheduler[SequenceState], threads: int
     ) -> None:
-        self._model_name = model_name(plan, model)
+        self._model_name, self._scheduler = model_name(plan, model), scheduler
         self._blocks, self._side = find_tiers(model, scheduler)
         self._states = scheduler.states if isinstance(scheduler, RecurrentScheduler) else None
         self._threads = min(threads, MOST_THREADS)
@@ -80,6 +80,8 @@ class DiskCache:
         if self._states:
             self._states.end_step()  # which publishes the step's snapshots
         self._writer.keep([item for sequence in sequences for item in self._completed(sequence)])
+        if not self._scheduler.groups:
+            self._writer.may_start.set()
 
     def _chain(self, sequence: SequenceState) -> Chain:
         chain, first = self._chains.get(sequence), sequence.first_prefix
@@ -115,6 +117,7 @@ class DiskCache:
     def _restore(self, sequence: SequenceState) -> bool:
         """False if it must be called again in the next step, so that others do not wait long."""
         chain, pool, tokens = self._chain(sequence), self._blocks.pool, sequence.tokens
+        self._writer.may_start.clear()
         if chain.is_restored or not sequence.reads_prefix_cache:
             return True
         hits = [*pool.match(tokens, sequence.first_prefix)]

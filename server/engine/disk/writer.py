@@ -1,11 +1,13 @@
 """Saves slots on a thread of its own, straight from the caches' memory.
 
+On a few cores it would slow the steps, so it waits for a pause in them, but not for long.
 A slot that is evicted before its turn is copied first. So saving never holds memory back from the
 scheduler, and never makes a step wait for the disk.
 """
 
 import logging
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -15,6 +17,7 @@ from corelm.server.engine.disk.tiers import Bytes, Tier
 
 logger = logging.getLogger(__name__)
 
+MOST_DELAY_SECONDS = 10
 MOST_COPIED_BYTES = 128 * MIB  # past this, the disk is too slow, and an evicted slot is not saved
 
 
@@ -36,13 +39,14 @@ class Writer:
         self._in_memory: dict[tuple[Tier, int], Unsaved] = {}
         self._copied_bytes = 0
         self._has_failed = False
+        self.may_start = threading.Event()  # the engine clears it while it is busy
 
     def keep(self, items: list[Unsaved]) -> None:
         """Each gets a file, or its file gets a new time."""
         with self._lock:
             new = [i for i in items if self._in_memory.setdefault((i.tier, i.slot), i) is i]
         if new:
-            self._thread.submit(self._save_all, new)
+            self._thread.submit(self._save_all, new, time.monotonic() + MOST_DELAY_SECONDS)
 
     def evicting(self, tier: Tier, slot: int) -> None:
         with self._lock:
@@ -50,12 +54,16 @@ class Writer:
             if item and self._copied_bytes < MOST_COPIED_BYTES:
                 item.copy = tier.gather(slot)
                 self._copied_bytes += tier.slot_bytes
+                self.may_start.set()
 
     def finish(self) -> None:
+        self.may_start.set()
         self._thread.submit(bool).result()
 
-    def _save_all(self, items: list[Unsaved]) -> None:
+    def _save_all(self, items: list[Unsaved], due: float) -> None:
         while items:
+            if not self._copied_bytes:
+                self.may_start.wait(due - time.monotonic())
             item = items.pop(0)
             try:
                 is_there = not item.is_new and self._folder.touch(item.name, item.time_ns)
