@@ -73,4 +73,4 @@ endif()
 
 # All modules share nanobind's library. As one unit, it parses its headers once, not eleven times.
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-target_compile_options(nanobind-static PRIVATE -O1)  # it is no hot path, and compiles sooner
+target_compile_options(nanobind-static PRIVATE -Og)  # it is no hot path, and compiles sooner

@@ -22,10 +22,10 @@ serve: install
 
 # pip works on one core and waits for the network, so the kernels compile beside it.
 TOGETHER = $(MAKE) --no-print-directory --jobs 2 LEVELS='$(LEVELS)'
-install: $(VENV)/.tools
+install: | $(BIN)/pip
 	@+$(TOGETHER) packages kernels
 
-dev: $(VENV)/.tools
+dev: | $(BIN)/pip
 	@+$(TOGETHER) packages kernels $(VENV)/.dev
 
 # The whole suite runs in two processes: much of it waits for a start or for the compiler.
@@ -48,7 +48,7 @@ wheel: $(VENV)/.tools
 		--config-settings build-dir=$(BUILD)/wheel .
 	$(IN_VENV) auditwheel repair --exclude libgomp.so.1 --wheel-dir dist $(BUILD)/*.whl
 
-### Python packages. Each stamp depends on the one before, so that only one pip runs at a time.
+### Python packages. The stamps keep two runs of pip from installing the same one at once.
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -66,9 +66,13 @@ install_torch = $(PIP) $1 $(TORCH) 2>/dev/null || \
 torch: | $(BIN)/pip
 	$(call install_torch)
 
+# Without its dependencies it shares no package with the tools, so the two can install at once.
+$(VENV)/.torch: pyproject.toml | $(BIN)/pip
+	$(call install_torch,--no-compile --no-deps)
+	@touch $@
+
 # corelm is installed as a link to src/, without kernels: those are built below.
-$(VENV)/.packages: $(VENV)/.tools
-	$(call install_torch,--no-compile)
+$(VENV)/.packages: $(VENV)/.torch $(VENV)/.tools
 	$(PIP) --no-compile --no-build-isolation --editable . \
 		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
 	$(BIN)/python scripts/compile_bytecode.py
