@@ -4,8 +4,8 @@ from importlib import import_module
 from importlib.metadata import version
 
 from fastapi import FastAPI
-from fastapi.middleware.cors import CORSMiddleware
 
+from corelm.server.api.http.auth import allow_origins
 from corelm.server.api.http.errors import ERROR_HANDLERS
 from corelm.server.api.http.middleware import RequestMiddleware
 from corelm.server.api.http.service import Service
@@ -34,12 +34,5 @@ def create_app(service: Service) -> FastAPI:
     for module in ROUTE_MODULES:
         app.include_router(import_module(f"corelm.server.api.{module}").router)
     app.add_middleware(RequestMiddleware, settings, service.queue_limits)
-    if settings.allowed_origins:
-        app.add_middleware(
-            CORSMiddleware,
-            settings.allowed_origins,
-            settings.allowed_methods,
-            settings.allowed_headers,
-            settings.allow_credentials,
-        )
+    allow_origins(app, settings)
     return app

@@ -21,7 +21,6 @@ from corelm.server.text.tokenizer_spec import load_spec
 
 # Encoding takes hundreds of bytes for each token, so long texts take turns.
 LONG_TEXT, LONG_TEXT_TURN = 16 << 10, threading.Lock()
-MOST_CHARACTERS_PER_TOKEN = 12  # on average; prose has about 5
 # Encodes as nothing, and no token spans it. Letters pass unchanged through any template's filters.
 TOKEN_BREAK = "".join(secrets.choice(string.ascii_lowercase) for _ in range(16))
 
@@ -54,18 +53,6 @@ class Tokenizer:
                 [text], add_special_tokens=add_special_tokens
             )
         return list(encoding.ids)
-
-    def affordable_end(self, text: str, tokens: int) -> str:
-        """The whole text if it may fit in `tokens`, else an end of it that is still too long.
-
-        This bounds the memory that encoding a huge text would take.
-        """
-        text = text[-max(tokens * MOST_CHARACTERS_PER_TOKEN, 4 * LONG_TEXT) :]
-        start, count = len(text), 0
-        while start > 0 and len(text) > LONG_TEXT and count < tokens * 1.1:  # cuts add a few
-            start, end = max(0, start - LONG_TEXT), start
-            count += len(self.encode(text[start:end], add_special_tokens=False))
-        return text[start:] if count else text
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=False))

@@ -5,6 +5,8 @@ import hmac
 import re
 from collections.abc import Sequence
 
+from starlette.applications import Starlette
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 
 from corelm.configs.api import ApiConfig
@@ -22,6 +24,12 @@ def tenant_of(request: Request, settings: ApiConfig) -> str:
         return authenticate(request, settings.api_key)
     check_origin(request, settings.allowed_origins)
     return ""
+
+
+def allow_origins(app: Starlette, settings: ApiConfig) -> None:
+    if settings.allowed_origins:
+        allowed = settings.allowed_origins, settings.allowed_methods, settings.allowed_headers
+        app.add_middleware(CORSMiddleware, *allowed, settings.allow_credentials)
 
 
 def authenticate(request: Request, keys: Sequence[str]) -> str:

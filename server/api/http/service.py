@@ -15,6 +15,7 @@ from corelm.server.engine.request import EngineRequest
 from corelm.server.engine.worker import EngineWorker
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
+from corelm.server.text.long_texts import affordable_end
 from corelm.server.text.reply_form import PLAIN_TEXT, ReplyForm
 
 MAX_CHOICES = 2048  # prompts times n
@@ -44,7 +45,7 @@ class Service:
 
     def encode(self, text: str, add_special_tokens: bool, may_truncate: bool) -> list[int]:
         limit = self.validator.max_len
-        end = self.tokenizer.affordable_end(text, limit)
+        end = affordable_end(self.tokenizer, text, limit)
         ids = self.tokenizer.encode(end, add_special_tokens)
         if len(end) < len(text) and not may_truncate:
             raise PromptTooLongError(max(limit, len(ids)) * len(text) // len(end), limit, True)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from corelm.configs.errors import RequestError
-from corelm.server.text.tokenizer import LONG_TEXT, MOST_CHARACTERS_PER_TOKEN, Tokenizer
+from corelm.server.text.long_texts import MOST_CHARACTERS_PER_TOKEN
+from corelm.server.text.tokenizer import LONG_TEXT, Tokenizer
 
 Input = str | Sequence[int]
 
