@@ -11,9 +11,10 @@ import shlex
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from benchmarks.race import client, prompt, race, running
+from benchmarks.race import client, prompt, run_workload, running
 
 WORKLOADS = ["prefill", "decode"]
 
@@ -23,6 +24,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--restarts", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=9, help="of prefill and decode; 0 for none")
+    parser.add_argument("--pause", type=float, default=0.5, help="seconds after each round")
     args, flags = parser.parse_known_args()
     serve = [str(Path(sys.executable).with_name("serve")), *flags, "--no-prompt-lookup"]
     plain, ids = f"{shlex.join(serve)} --port {{port}}", prompt(args.tokens)
@@ -34,10 +36,19 @@ def main() -> None:
         cold, *warm = seconds
         sooner = round(cold / statistics.median(warm), 1)
         print(json.dumps({"cold_s": cold, "restarted_s": warm, "sooner": sooner}), flush=True)
-        if args.rounds:
-            servers = {"without": plain, "with": with_disk}
-            without, saving = race(servers, WORKLOADS, args.rounds, Path(folder)).values()
-            print(json.dumps({name: round(saving[name] / without[name], 3) for name in WORKLOADS}))
+        with (
+            running(plain, Path(folder, "plain.log")) as (without, _),
+            running(with_disk, Path(folder, "log")) as (saving, _),
+        ):
+            for name in WORKLOADS if args.rounds else ():
+                ratios = [_ratio(name, saving, without, args.pause) for _ in range(args.rounds)]
+                print(json.dumps({name: round(statistics.median(ratios), 3)}), flush=True)
+
+
+def _ratio(workload: str, saving: str, without: str, pause: float) -> float:
+    expected, speed = (run_workload(workload, base) for base in (without, saving))
+    time.sleep(pause)
+    return speed / expected
 
 
 if __name__ == "__main__":

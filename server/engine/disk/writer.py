@@ -17,7 +17,9 @@ from corelm.server.engine.disk.tiers import Bytes, Tier
 
 logger = logging.getLogger(__name__)
 
-MOST_DELAY_SECONDS = 10
+MOST_DELAY_SECONDS = 30
+# Beside steps, it rests so many times as long as it works, or the engine would give up a thread.
+REST_FACTOR = 7
 MOST_COPIED_BYTES = 128 * MIB  # past this, the disk is too slow, and an evicted slot is not saved
 
 
@@ -37,7 +39,7 @@ class Writer:
         self._thread = ThreadPoolExecutor(1, "prefix-writer")  # Python's exit waits for it
         self._lock = threading.Lock()
         self._in_memory: dict[tuple[Tier, int], Unsaved] = {}
-        self._copied_bytes = 0
+        self._copied_bytes, self._last_seconds = 0, 0.0
         self._has_failed = False
         self.may_start = threading.Event()  # the engine clears it while it is busy
 
@@ -63,13 +65,15 @@ class Writer:
     def _save_all(self, items: list[Unsaved], due: float) -> None:
         while items:
             if not self._copied_bytes:
-                self.may_start.wait(due - time.monotonic())
+                self.may_start.wait(max(due - time.monotonic(), REST_FACTOR * self._last_seconds))
+            started = time.thread_time()
             item = items.pop(0)
             try:
                 is_there = not item.is_new and self._folder.touch(item.name, item.time_ns)
                 if (content := self._take(item, not is_there)) is not None:
                     self._folder.write(item.name, content.data, item.time_ns)
                     self._has_failed = False
+                self._last_seconds = time.thread_time() - started
             except OSError as error:
                 if not self._has_failed:
                     logger.warning("The prefix cache cannot save to its folder: %s.", error)

@@ -5,12 +5,13 @@ import os
 import shutil
 import signal
 import threading
+import time
 
 import pytest
 
 from corelm import LLM, SamplingParams
 from corelm.configs.errors import StartError
-from corelm.server.engine.disk import cache, folder
+from corelm.server.engine.disk import cache, folder, writer
 from tests.checkpoints import random_tokens, write_tiny
 from tests.servers import command_server, open_request, wait_until
 
@@ -160,6 +161,15 @@ def test_replicas_share_a_folder_that_may_vanish(tiny, disk):
     assert (warm.outputs, warm.num_cached_tokens) == (cold.outputs, 480)
 
 
+def test_a_long_prefill_is_saved_while_it_runs(tiny, disk, monkeypatch):
+    monkeypatch.setattr(writer, "MOST_DELAY_SECONDS", 0.05)
+    engine = LLM(tiny, enforce_eager=True, prefix_cache_dir=str(disk), **SMALL_STEPS)._engine
+    engine.add(engine.validator.request([PROMPT], PARAMS))
+    while not files(disk):
+        assert not engine.step()
+        time.sleep(0.2)
+
+
 def test_flags_that_cannot_work(tiny, disk):
     with pytest.raises(StartError, match="needs prefix caching"):
         LLM(tiny, prefix_cache_dir=str(disk), enable_prefix_caching=False)
@@ -178,8 +188,8 @@ def test_a_killed_server_keeps_what_it_had_saved_and_a_stopped_one_all(tiny, dis
 
     with command_server(tmp_path / "log", *words) as client:
         expected, _ = ask(client, "a")
+        wait_until(lambda: len(files(disk)) == 15)
         with open_request(client):
-            wait_until(lambda: len(files(disk)) > 15)
             os.kill(client.process.pid, signal.SIGKILL)
     with command_server(tmp_path / "log", *words) as client:
         assert [ask(client, "a"), ask(client, "b")] == [(expected, 480), (expected, 0)]
