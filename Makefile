@@ -1,7 +1,7 @@
 # make serve ARGS="HuggingFaceTB/SmolLM2-135M-Instruct --enforce-eager"
 PYTHON ?= python3
 VENV ?= .venv
-ARGS ?= Qwen/Qwen3-0.6B --enforce-eager --max-model-len 4096
+ARGS ?= Qwen/Qwen3-0.6B --enforce-eager
 # The instruction sets to build: native, all, or names such as "avx2 avx512".
 LEVELS ?= native
 
