@@ -31,12 +31,13 @@ from corelm.server.engine.sequence import SequenceState
 # A recurrent state is also kept at each multiple of this, for prompts that share only a beginning.
 SNAPSHOT_TOKENS = 1024
 READS_PER_THREAD = 32  # between two looks at the clock
+TURN_SECONDS = 10  # longer than a step. A sequence that is not called again so soon loses its turn.
 MOST_THREADS = 8
 TASK_BYTES = 8 << 20
 DEPTH_NS = 1000  # each block's file is made this much older, so that a prefix outlasts its sequel
 
 
-@dataclass
+@dataclass(eq=False)
 class Chain:
     """A sequence's prefixes, by their number of blocks."""
 
@@ -56,6 +57,9 @@ class DiskCache:
         self._writer = Writer(self.folder)
         self._chains: WeakKeyDictionary[SequenceState, Chain] = WeakKeyDictionary()
         self._reading_seconds = 0.0  # since the last step
+        # A prefix that is partly read is not in use yet, so reading another could evict it.
+        self._unfinished: Chain | None = None
+        self._turn_ends = 0.0
 
     def start(
         self, plan: ModelPlan, model: CausalLM, scheduler: Scheduler[SequenceState], threads: int
@@ -130,20 +134,25 @@ class DiskCache:
         serials: list[Prefix] = [sequence.first_prefix, *(serial for _, serial in hits)]
         for block in held:
             pool.share(block)
-        chain.is_restored = self._read_blocks(chain.names, tokens, held, serials)
+        chain.is_restored = self._read_blocks(chain, tokens, held, serials)
+        if chain.is_restored and self._unfinished is chain:
+            self._unfinished = None
         pool.release(held)
         if chain.is_restored and self._side:
             self._read_side(self._side, chain.names, serials)
         return chain.is_restored
 
     def _read_blocks(
-        self, names: list[bytes], tokens: list[int], held: list[int], serials: list[Prefix]
+        self, chain: Chain, tokens: list[int], held: list[int], serials: list[Prefix]
     ) -> bool:
-        """Adds to `held` and `serials`. False if the step's time ran out."""
+        """Adds to `held` and `serials`. False if the step's time ran out, or it is not its turn."""
         tier, most = self._blocks, (len(tokens) - 1) // BLOCK_SIZE
         while wanted := self._on_disk(
-            names[len(serials) : most + 1][: READS_PER_THREAD * self._threads]
+            chain.names[len(serials) : most + 1][: READS_PER_THREAD * self._threads]
         ):
+            if self._unfinished not in (None, chain) and time.monotonic() < self._turn_ends:
+                return False
+            self._unfinished, self._turn_ends = chain, time.monotonic() + TURN_SECONDS
             if self._reading_seconds > STEP_SECONDS:
                 self._reading_seconds = 0
                 return False

@@ -12,7 +12,7 @@ import pytest
 from corelm import LLM, SamplingParams
 from corelm.configs.errors import StartError
 from corelm.server.engine.disk import cache, folder, writer
-from tests.checkpoints import random_tokens, write_tiny
+from tests.checkpoints import TINY_BLOCK_BYTES, random_tokens, write_tiny
 from tests.servers import command_server, open_request, wait_until
 
 PARAMS = SamplingParams(seed=1, max_tokens=40, logprobs=2, ignore_eos=True)
@@ -150,6 +150,18 @@ def test_a_crowded_engine_that_reads_in_slices(models, disk, monkeypatch, kind):
     expected = answers(enable_prefix_caching=False)
     for running in (1, 2, 2):
         assert answers(prefix_cache_dir=str(disk), max_num_seqs=running) == expected
+
+
+def test_two_restores_that_do_not_fit_together_take_turns(tiny, run, disk, monkeypatch):
+    prompts = [random_tokens(500, seed) for seed in range(2)]
+    run(tiny, *prompts)
+    monkeypatch.setattr(cache, "STEP_SECONDS", 0)
+    monkeypatch.setattr(cache, "READS_PER_THREAD", 1)
+    small = {"max_model_len": 576, "kv_cache_memory_bytes": 18 * TINY_BLOCK_BYTES, "threads": 1}
+    engine = LLM(tiny, enforce_eager=True, prefix_cache_dir=str(disk), **small)._engine
+    for prompt in prompts:
+        engine.add(engine.validator.request([prompt], SamplingParams(max_tokens=1)))
+    assert [event.cached_tokens for _ in range(50) for event in engine.step()] == [480, 480]
 
 
 def test_replicas_share_a_folder_that_may_vanish(tiny, disk):
