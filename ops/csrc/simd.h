@@ -115,7 +115,7 @@ inline float max_lanes(Floats values) {
 template <class Vector, int Count>
 ALWAYS_INLINE inline Vector reduce_each(Vector (&parts)[Count], const auto& combine) {
   UNROLLED_FOR (int level = 0; level < kLaneBits; level++)
-    UNROLLED_FOR (int i = 0; i < std::max(1, Count >> (level + 1)); i++) {
+    UNROLLED_FOR (int i = 0; i <= (Count - 1) >> (level + 1); i++) {
       const Ints is_odd = (lane_numbers() & 1 << level) != 0;
       const Vector even = parts[2 * i], odd = Count >> level > 1 ? parts[2 * i + 1] : even;
       parts[i] =
