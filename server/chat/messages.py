@@ -14,7 +14,7 @@ from corelm.server.chat.tool_prompt import (
     spell_out_calls,
     write_calls,
 )
-from corelm.server.chat.unreadable import placeholder
+from corelm.server.chat.unreadable import Typed, placeholder
 from corelm.server.schema import Json, Schema
 
 MAX_MESSAGES = 10_000
@@ -22,7 +22,9 @@ TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 MAY_BE_SILENT = ("assistant", "function", "tool")
 
 
-class Part(Schema):
+class Part(Typed):
+    known_types = TEXT_PARTS
+
     type: str
     text: str = ""
     refusal: str = ""
@@ -101,8 +103,9 @@ class Message(Schema):
 def refuse_new_attachments(messages: list[Message]) -> None:
     """Only the user's last turn can still be changed. Straight after a tool's result, though, such
     a turn is how a client passes on what the tool has returned."""
-    spoken = [m for m in messages if m.role not in ("system", "developer")][-2:]
-    if not spoken or spoken[-1].role != "user" or spoken[0].role in ("tool", "function"):
+    spoken = [m for m in messages if m.role not in ("system", "developer")]
+    before = next((m.role for m in reversed(spoken) if m.role != "user"), "")
+    if not spoken or spoken[-1].role != "user" or before in ("tool", "function"):
         return
     parts = [] if isinstance(content := spoken[-1].content, str) else content
     if others := [p.type for p in parts if p.type not in TEXT_PARTS] + spoken[-1].unreadable:

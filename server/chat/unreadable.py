@@ -3,13 +3,30 @@
 A client sends its history again with every turn, so a refusal would end the conversation for good.
 """
 
+from typing import Any, ClassVar
+
+from pydantic import model_validator
+
 from corelm.server.notices import log_once
+from corelm.server.schema import Schema
 
 NOUNS = {
     **dict.fromkeys(("image", "image_url", "input_image"), "an image"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "a recording"),
     **dict.fromkeys(("document", "file", "input_file"), "a file"),
 }
+
+
+class Typed(Schema):
+    """An item of a history. If its `type` is not known, its other fields may hold anything."""
+
+    known_types: ClassVar[tuple[str, ...]]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_fields(cls, data: Any) -> Any:
+        kind = data.get("type") if isinstance(data, dict) else None
+        return {"type": kind} if isinstance(kind, str) and kind not in cls.known_types else data
 
 
 def placeholder(kind: str) -> str:

@@ -6,15 +6,18 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from corelm.server.chat.unreadable import placeholder
+from corelm.server.chat.unreadable import Typed, placeholder
 from corelm.server.schema import Json, Schema
 
 Functions = Mapping[str, Json]  # the request's tools, by name
 REMINDER = "<system-reminder>"
+TEXT_TYPES = ("text", "document", "search_result", "tool_reference", "compaction")
 
 
-class Block(Schema):
-    """The fields of every type. Those of a type that we do not know may hold anything."""
+class Block(Typed):
+    """It has the fields of every known type."""
+
+    known_types = (*TEXT_TYPES, "thinking", "redacted_thinking", "tool_use", "tool_result")
 
     type: str
     text: str = ""
@@ -41,6 +44,9 @@ class Block(Schema):
                 return f"The tool {self.tool_name} is no longer available."
             case "document" if source.get("type") == "text":
                 return str(source.get("data", ""))
+            case "document" if source.get("type") == "content":
+                inner = Block.model_validate({"type": "text", "content": source.get("content")})
+                return joined_text(inner.content, functions)
             case "search_result" | "compaction":
                 return joined_text(self.content, functions)
         return None
@@ -73,10 +79,10 @@ class Message(Schema):
 
 
 def _latest_turn(blocks: list[Block]) -> list[Block]:
-    """Claude Code adds the user's next words to a message that was refused. So a turn is taken to
-    be one text of the user's own, with the attachments on either side of it."""
+    """Claude Code adds the user's next words to a message that was refused. So if it has several
+    texts of the user's own, the turn is taken to start at the last."""
     own = [n for n, b in enumerate(blocks) if b.type == "text" and not b.text.startswith(REMINDER)]
-    return blocks[own[-2] + 1 :] if len(own) > 1 else blocks
+    return blocks[own[-1] :] if len(own) > 1 else blocks
 
 
 def joined_text(content: str | Sequence[Block] | Json, functions: Functions) -> str:

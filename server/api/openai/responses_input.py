@@ -10,7 +10,7 @@ from corelm.configs.errors import RequestError
 from corelm.server.api.openai.chat import ChatBody
 from corelm.server.api.openai.fields import GenerationBody
 from corelm.server.chat.messages import MAX_MESSAGES, Part
-from corelm.server.chat.unreadable import placeholder
+from corelm.server.chat.unreadable import Typed, placeholder
 from corelm.server.notices import log_once
 from corelm.server.schema import Json, Schema
 
@@ -18,6 +18,8 @@ from corelm.server.schema import Json, Schema
 SHARED_FIELDS = GenerationBody.model_fields.keys() - {"stream_options"}
 SHARED_FIELDS |= {"chat_template_kwargs", "parallel_tool_calls", "thinking_token_budget"}
 
+CALLS = ("function_call", "custom_tool_call")
+RESULTS = ("function_call_output", "custom_tool_call_output")
 
 # What errors should call chat's fields.
 OWN_NAMES = {
@@ -29,8 +31,10 @@ OWN_NAMES = {
 }
 
 
-class Item(Schema):
-    """The fields of every type. Those of a type that we do not know may hold anything."""
+class Item(Typed):
+    """It has the fields of every known type."""
+
+    known_types = ("message", "reasoning", *CALLS, *RESULTS)
 
     type: str = "message"
     role: str = "user"
@@ -133,9 +137,9 @@ class ResponsesBody(Schema, extra="allow"):
             return messages[-1]
 
         for item in [Item(content=self.input)] if isinstance(self.input, str) else self.input:
-            if item.type in ("function_call", "custom_tool_call"):
+            if item.type in CALLS:
                 assistant_turn(set()).setdefault("tool_calls", []).append(item.as_call())
-            elif item.type in ("function_call_output", "custom_tool_call_output"):
+            elif item.type in RESULTS:
                 messages.append(item.as_result())
             elif item.type == "item_reference":
                 raise RequestError("nothing is stored: send the item, not its id", "input")

@@ -53,6 +53,23 @@ def events(response):
             "type 'new'",
         ),
         (MESSAGES, [*user("a"), USE, *result({"type": "text", "text": "a\ud83e"})], "a\ufffd"),
+        (
+            MESSAGES,
+            user([{"type": "text", "text": "a"}, IMAGE, {"type": "text", "text": "b"}]),
+            NOTE,
+        ),
+        (MESSAGES, [*user([{"type": "new", "id": 1, "content": [{}]}]), SAID, *user("b")], "'new'"),
+        (
+            MESSAGES,
+            user([{"type": "document", "source": {"type": "content", "content": "xyz"}}]),
+            "xyz",
+        ),
+        (
+            RESPONSES,
+            [{"type": "shell_call_output", "output": [{"stdout": ""}]}],
+            "shell_call_output",
+        ),
+        (CHAT, [*user("a"), CALL, {"role": "tool"}, *user([IMAGE_URL]) * 2], NOTE),
         (CHAT, [*user([IMAGE_URL]), SAID, *user("b")], NOTE),
         (CHAT, [*user("a"), CALL, {"role": "tool", "content": [IMAGE_URL]}], NOTE),
         (CHAT, [*user("a"), CALL, {"role": "tool", "content": None}, *user([IMAGE_URL])], NOTE),
