@@ -220,8 +220,9 @@ class ByteProducts {
     }
   }
 
-  // x = 2^(x * factor) for x <= 0, to a part in 10,000. It is 0 below 2^-100, and NaN stays NaN.
-  // Each stage covers all vectors, since the core cannot look far enough ahead to overlap them.
+  // x = 2^(x * factor) for x <= 0, to 3 parts in a million. It is 0 below 2^-100, and NaN stays
+  // NaN. Each stage covers all vectors, since the core cannot look far enough ahead to overlap
+  // them.
   ALWAYS_INLINE static void powers_of_two(Floats (&x)[kTogether], Floats factor) {
     constexpr float kShift = 0x1.8p23f + 127;
     Floats shifted[kTogether], series[kTogether];
@@ -231,10 +232,9 @@ class ByteProducts {
     };
     stage(shifted, [&](int v) { return multiply_add(x[v], factor, splat(kShift)); });
     stage(x, [&](int v) { return multiply_add(x[v], factor, kShift - shifted[v]); });
-    stage(series,
-          [&](int v) { return multiply_add(splat(5.5171669e-2f), x[v], splat(0.24261113f)); });
-    stage(series, [&](int v) { return multiply_add(series[v], x[v], splat(0.69326099f)); });
-    stage(series, [&](int v) { return multiply_add(series[v], x[v], splat(0.99992807f)); });
+    stage(series, [&](int) { return splat(9.5700966e-3f); });
+    UNROLLED_FOR (float term : {5.5917860e-2f, 2.4024745e-1f, 6.9312182e-1f, 9.9999926e-1f})
+      stage(series, [&](int v) { return multiply_add(series[v], x[v], splat(term)); });
     stage(x, [&](int v) {
       return shifted[v] < kShift - 100 ? Floats{} : series[v] * Floats(Words(shifted[v]) << 23);
     });
