@@ -95,7 +95,10 @@ class Capture:
 
     def _compile(self, module: Any, inputs: Any, **options: Any) -> Any:
         self.symbolic_args = list(inputs)
-        self.compiled = compile_fx_inner(module, inputs, **options)
+        # A hit in Inductor's cache brings the guards of whichever trace stored it.
+        guards = str([guard.expr for guard in self.shapes.guards])
+        with import_module("torch.compiler.config").patch(cache_key_tag=guards):
+            self.compiled = compile_fx_inner(module, inputs, **options)
         self.call, self.compiled.current_callable = self.compiled.current_callable, self._call
         return self.compiled
 
