@@ -20,6 +20,7 @@ import dns.rrset
 import httpx
 import pytest
 
+from corelm.server.api.http.body_limits import MAX_BODY_BYTES
 from tests.servers import Client, command_server, free_port, metric, open_request, user, wait_until
 
 pytestmark = pytest.mark.skipif(not shutil.which("haproxy"), reason="haproxy is not on the PATH")
@@ -181,8 +182,8 @@ def test_the_limit_on_bodies_is_the_replicas(router):
         headers["content-type"] = "application/json"
         return router.post("/v1/completions", content=body, headers=headers).status_code
 
-    assert [post(16 * MIB), post(16 * MIB + 1)] == [200, 413]
-    assert post(16 * MIB, authorization="Bearer wrong") == 401
+    assert [post(MAX_BODY_BYTES), post(MAX_BODY_BYTES + 1)] == [200, 413]
+    assert post(MAX_BODY_BYTES, authorization="Bearer wrong") == 401
 
 
 @pytest.mark.parametrize("stream", [False, True])

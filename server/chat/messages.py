@@ -18,7 +18,7 @@ from corelm.server.chat.unreadable import Typed, placeholder
 from corelm.server.schema import Json, Schema
 
 MAX_MESSAGES = 10_000
-TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 MAY_BE_SILENT = ("assistant", "function", "tool")
 
 

@@ -45,7 +45,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(
-                "the text holds half a surrogate pair: send valid Unicode"
+                "the text holds half a surrogate pair: send valid Unicode", "prompt"
             ) from error
         # The library releases the GIL only in its calls for batches.
         with LONG_TEXT_TURN if len(text) > LONG_TEXT else nullcontext():
