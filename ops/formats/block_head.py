@@ -26,7 +26,7 @@ from corelm.ops.formats.weight import KernelWeight, Weight
 from corelm.ops.runtime.memory import untouched
 
 # Q8_0 is otherwise so exact that the usual margin would add an eighth to its KL.
-EXTRA_MARGINS = {Type.Q8_0: 4.0}
+EXTRA_MARGINS = {Type.Q8_0: 6.0}
 
 
 def widened(rule: Rescoring, kind: int) -> Rescoring:
