@@ -25,10 +25,10 @@ def cache_folder(given: str | None) -> Path | None:
     return None if name.lower() == "none" or name[0] == "~" else Path(name).absolute()
 
 
-def cache_files(folder: Path) -> dict[Path, os.stat_result]:
+def cache_files(folder: Path, suffix: str = SUFFIX) -> dict[Path, os.stat_result]:
     """The least recently used come first."""
     stats = {}
-    for path in folder.glob(f"*{SUFFIX}"):
+    for path in folder.glob(f"*{suffix}"):
         with suppress(FileNotFoundError):  # another process has deleted it
             stats[path] = path.stat()
     return dict(sorted(stats.items(), key=lambda item: item[1].st_mtime_ns))

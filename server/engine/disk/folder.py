@@ -15,6 +15,7 @@ from filelock import FileLock
 from xxhash import xxh3_128
 
 from corelm.configs.errors import StartError
+from corelm.model.prepared.folder import cache_files
 
 logger = logging.getLogger(__name__)
 
@@ -93,15 +94,12 @@ class PrefixFolder:
 
     def _delete_down_to(self, most: int) -> int:
         """Returns the bytes that are left."""
-        files = []
-        for path in self.path.glob(f"*{SUFFIX}"):
-            with suppress(FileNotFoundError):
-                files.append(((stat := path.stat()).st_mtime_ns, stat.st_size, path))
-        used = sum(size for _, size, _ in files)
-        for _, size, path in sorted(files):
+        files = cache_files(self.path, SUFFIX)
+        used = sum(stat.st_size for stat in files.values())
+        for path, stat in files.items():
             if used > most:
                 path.unlink(missing_ok=True)
-                used -= size
+                used -= stat.st_size
         return used
 
     def _path_of(self, name: str) -> Path:
