@@ -4,7 +4,9 @@ A file is a 128-bit checksum of its name and content, then that content. Its tim
 ranks it for deletion. Only files with our suffix are ever deleted.
 """
 
+import fcntl
 import logging
+import mmap
 import os
 import shutil
 from contextlib import suppress
@@ -16,6 +18,7 @@ from xxhash import xxh3_128
 
 from corelm.configs.errors import StartError
 from corelm.model.prepared.folder import cache_files
+from corelm.ops.runtime.pages import reserve_pages
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ class PrefixFolder:
             raise StartError(f"cannot use --prefix-cache-dir {path}: {error.strerror}") from error
         self._lock = FileLock(self.path / f"{SUFFIX}.lock", LOCK_SECONDS, mode=0o600)
         self._count_path = self.path / f"{SUFFIX}.bytes"
+        self._pages = memoryview(b"")
 
     def has(self, name: str) -> bool:
         return os.access(self._path_of(name), os.R_OK)
@@ -61,8 +65,11 @@ class PrefixFolder:
             return False
         return True
 
-    def write(self, name: str, content: memoryview, time_ns: int) -> None:
-        """One process writes at a time, so the bound holds. A file gets its name once whole."""
+    def write(self, name: str, content: memoryview, time_ns: int, direct: bool = False) -> None:
+        """One process writes at a time, so the bound holds. A file gets its name once whole.
+
+        A `direct` write passes the page cache by. It waits for the disk, but takes less of a core.
+        """
         checksum, unfinished = _checksum(name, content), self._path_of("unfinished")
         self.path.mkdir(0o700, parents=True, exist_ok=True)  # it may be deleted at any time
         with self._lock:
@@ -70,12 +77,28 @@ class PrefixFolder:
             self._make_room(CHECKSUM_BYTES + len(content))
             try:
                 with open(unfinished, "xb", opener=private) as file:
-                    file.writelines([checksum, content])
+                    if direct:
+                        self._write_direct(file.fileno(), checksum, content)
+                    else:
+                        file.writelines([checksum, content])
                 os.utime(unfinished, ns=(time_ns, time_ns))
                 unfinished.replace(self._path_of(name))
             except OSError:
                 unfinished.unlink(missing_ok=True)
                 raise
+
+    def _write_direct(self, file: int, checksum: bytes, content: memoryview) -> None:
+        """O_DIRECT takes only whole pages of aligned memory."""
+        size = CHECKSUM_BYTES + len(content)
+        padded = size + -size % mmap.PAGESIZE
+        if len(self._pages) < padded:
+            self._pages = memoryview(reserve_pages(2 * padded, 2 * padded))
+        self._pages[:CHECKSUM_BYTES], self._pages[CHECKSUM_BYTES:size] = checksum, content
+        with suppress(OSError):  # a file system without it takes the same write
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        if os.write(file, self._pages[:padded]) < padded:
+            raise OSError("the disk is full")
+        os.ftruncate(file, size)
 
     def _make_room(self, size: int) -> None:
         """The count of bytes rises before a write, so it is never too low. Deleting renews it.

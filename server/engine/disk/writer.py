@@ -71,7 +71,8 @@ class Writer:
             try:
                 is_there = not item.is_new and self._folder.touch(item.name, item.time_ns)
                 if (content := self._take(item, not is_there)) is not None:
-                    self._folder.write(item.name, content.data, item.time_ns)
+                    is_busy = not self.may_start.is_set()
+                    self._folder.write(item.name, content.data, item.time_ns, is_busy)
                     self._has_failed = False
                 self._last_seconds = time.thread_time() - started
             except OSError as error:

@@ -208,3 +208,14 @@ def test_a_killed_server_keeps_what_it_had_saved_and_a_stopped_one_all(tiny, dis
         before = len(files(disk))
         ask(client, "a", prompt=random_tokens(1000, 1))
     assert len(files(disk)) >= before + 31
+
+
+@pytest.mark.parametrize("size", [1, 4080, 4081, 70_000])
+def test_a_direct_write_gives_the_same_file(tmp_path, size):
+    files_in, content = folder.PrefixFolder(str(tmp_path), 1 << 20), os.urandom(size)
+    files = []
+    for direct in (False, True):
+        files_in.write("a", memoryview(content), 7, direct)
+        files.append((tmp_path / "a.prefix").read_bytes())
+    assert files[0] == files[1] and files[1].endswith(content)
+    assert files_in.read("a", memoryview(bytearray(size)))
