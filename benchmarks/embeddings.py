@@ -6,25 +6,18 @@ are paragraphs of Python's language reference, from a few words to a page.
 
 import argparse
 import json
-import random
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 
+from benchmarks.texts import mixed_texts
 from corelm import LLM
-
-
-def mixed_texts(count: int) -> list[str]:
-    words, rng = " ".join(topics.values()).split(), random.Random(0)
-    spans = ((rng.randrange(len(words) - 300), int(5 * 60 ** rng.random())) for _ in range(count))
-    return [" ".join(words[start : start + length]) for start, length in spans]
 
 
 def main() -> None:

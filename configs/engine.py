@@ -44,6 +44,9 @@ class EngineConfig:
     speculative_config: Mapping[str, Any] | None = flag(None, f"speculative decoding, as {EXAMPLE}")
     prompt_lookup: bool = flag(True, "guess tokens that the text repeats; default: on")
     pooler_config: Mapping[str, Any] | None = flag(None, "embed with any model; {} will do")
+    pooling_model: Sequence[Any] = flag(
+        (), "also serve this embedder or reranker", action="extend", nargs="+", metavar="MODEL"
+    )
     enforce_eager: bool = flag(False, "run our C++ ops, without torch.compile")
     compilation_config: Mapping[str, Any] = flag(
         {}, 'which ops run in C++, as {"custom_ops": ["none", "+rms_norm"]}', short="-cc"

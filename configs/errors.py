@@ -5,6 +5,13 @@ class StartError(ValueError):
     """The model or the settings cannot be served."""
 
 
+class EncoderError(StartError):
+    """A decoder was wanted."""
+
+    def __init__(self, model: str) -> None:
+        super().__init__(f"{model} is an encoder: only serve, run-batch and LLM take one")
+
+
 class RequestError(ValueError):
     """One request cannot be served. `param` names the field at fault."""
 

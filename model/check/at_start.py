@@ -1,6 +1,7 @@
 """The checks at every start: of the kernels, and of replayed steps."""
 
 import logging
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,8 @@ import torch
 from corelm.configs.engine import BLOCK_SIZE
 from corelm.configs.ops import OpConfig
 from corelm.configs.rescoring import Rescoring
-from corelm.model.check.kernels import Comparison, compare_ops
+from corelm.model.check.failures import report_failures
+from corelm.model.check.kernels import compare_ops
 from corelm.model.layers import CausalLM, LayerStack
 from corelm.model.load.loader import load_sample
 from corelm.model.load.memory import CachePlan
@@ -29,11 +31,11 @@ logger = logging.getLogger(__name__)
 PROBE_VOCABULARY, PROBE_WINDOW = 1000, 20
 
 
-def sound_ops(plan: ModelPlan) -> OpConfig:
+def sound_ops(plan: ModelPlan, check: Callable[[ModelPlan], list[str]] | None = None) -> OpConfig:
     """An op whose kernel fails the check runs natively, unless its level has a fallback."""
-    wrong = check_kernels(plan)
+    wrong = (check or check_kernels)(plan)
     if wrong and (lower := FALLBACKS.get(plan.ops.isa)):
-        return sound_ops(replace(plan, ops=replace(plan.ops, isa=lower)))
+        return sound_ops(replace(plan, ops=replace(plan.ops, isa=lower)), check)
     return plan.ops.without(*wrong)
 
 
@@ -55,21 +57,7 @@ def check_kernels(plan: ModelPlan) -> list[str]:
     decode = [Chunk(tokens[-1:], len(tokens) - 1, [2, 0], 1, Slots(2, 2))]
     from_snapshot = [Chunk(tokens[:2], BLOCK_SIZE, [2, 1], 1, Slots(0, 1))]
     load = partial(load_sample, vocab_size=vocabulary)
-    failures: dict[str, Comparison] = {}
-    for comparison in compare_ops(probe, load, [prefill, decode, from_snapshot]):
-        if comparison.failed:
-            failures.setdefault(comparison.op, comparison)
-    for failure in failures.values():
-        logger.warning(
-            "WRONG KERNEL: %s (%s) %s at %s. %s runs instead, which is slower. "
-            "Please report this, with your CPU and model.",
-            failure.op,
-            plan.ops.isa,
-            failure.raised or f"is off by {failure.error:.2g} of the largest value",
-            failure.where,
-            f"The level {lower}" if (lower := FALLBACKS.get(plan.ops.isa)) else "Its native form",
-        )
-    return list(failures)
+    return report_failures(compare_ops(probe, load, [prefill, decode, from_snapshot]), plan.ops.isa)
 
 
 def check_replay(model: CausalLM, max_len: int) -> bool:

@@ -59,7 +59,9 @@ def compare_ops(
                 comparisons.extend(_compare_rescoring(op, twins[op], args))
                 return expected
             # An op that the loader cannot reach has no weights or cache, so it is its own twin.
-            comparisons.append(compare_call(twins.get(op, op), args, expected, _usual(op, args)))
+            comparisons.append(
+                compare_call(twins.get(op, op), args, expected, usual_results(op, args))
+            )
             if isinstance(op, PagedAttention) and (excess := _score_excess(op, *args[:2])) > 1:
                 comparisons[-1] = replace(comparisons[-1], tolerance=op.tolerance * excess)
                 args = _scaled_in_its_strides(args[0], 1 / excess), *args[1:]
@@ -108,7 +110,7 @@ def _varied_draws(rows: int, vocab_size: int) -> tuple[Tensor, Tensor]:
     return torch.tensor(draws, dtype=torch.float64), torch.tensor(adjustments)
 
 
-def _usual(op: CustomOp, args: Any) -> Tensor | None:
+def usual_results(op: CustomOp, args: Any) -> Tensor | None:
     """A narrow product's row may cancel to nothing. These results show the size of its terms."""
     if not isinstance(op, Linear) or op.outputs >= LEAST_WIDTH:
         return None

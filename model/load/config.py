@@ -12,6 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 import corelm.model.families  # noqa: F401  (importing them registers them)
 from corelm.configs.errors import StartError, first_line, not_implemented
 from corelm.configs.model import ModelConfig, eos_token_ids, require_positive
+from corelm.model.encoders.base import Encoder
 from corelm.model.layers import CausalLM
 from corelm.model.load.overrides import idle_keys, text_settings
 from corelm.model.load.rope import read_rope
@@ -96,7 +97,7 @@ def _family(raw: dict[str, Any]) -> type[CausalLM]:
         raise StartError(
             f"config.json: the architecture {named[0] if named else '(unnamed)'} with model_type "
             f"{raw.get('model_type')} is not implemented: use one of the types "
-            f"{', '.join(sorted(CausalLM.registry))}. No encoder, such as BERT, is among them."
+            f"{', '.join(sorted({*CausalLM.registry, *Encoder.registry}))}"
         )
     return family
 

@@ -6,6 +6,7 @@ import json
 from corelm.configs.chat import ChatConfig
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import MIB
+from corelm.configs.pooling_models import pooling_models
 from corelm.model.sources import find_source, tokenizer_folder
 from corelm.model.sources.files import small_files, spread_pieces
 
@@ -27,4 +28,6 @@ def model_fingerprint(settings: EngineConfig, chat: ChatConfig | None = None) ->
                 digest.update(text.read(MOST_TEXT_BYTES))
     for path in source.weight_paths():
         digest.update(spread_pieces(path, SAMPLES, SAMPLE_BYTES))
+    for own in pooling_models(settings):
+        digest.update(model_fingerprint(own).encode())
     return digest.hexdigest()

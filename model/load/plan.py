@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from corelm.configs.engine import BLOCK_SIZE, DTYPES, HALF, EngineConfig
+from corelm.configs.errors import EncoderError
 from corelm.configs.machine import MIB, Machine
 from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig
@@ -95,12 +96,14 @@ def plan_model(
 ) -> ModelPlan:
     """`beside` is the memory of a draft model."""
     source = find_source(settings, prepared.remember)
+    if source.is_encoder:
+        raise EncoderError(settings.model)
     family, config = prepared.remember("config", _read_config, source.config, settings.hf_overrides)
     for warning in config.warnings:
         logger.warning("%s", warning)
     quantization = asked_rounding(settings.quantization, source.quantization, source.kind)
     bits = QUANTIZATIONS[quantization].bits if quantization else source.bits
-    ops = replace(_op_config(settings), rescoring=rescoring_for(bits, is_draft))
+    ops = replace(op_config(settings), rescoring=rescoring_for(bits, is_draft))
     plan = ModelPlan(source, prepared, family, config, ops, quantization, bits)
     # Only the weights tell their dtype, so until they are here we assume the smaller one.
     if DTYPES[settings.dtype] != "auto":
@@ -131,7 +134,7 @@ def _read_config(*settings: Any) -> tuple[type[CausalLM], ModelConfig]:
     return read_model_config(*settings)
 
 
-def _op_config(settings: EngineConfig) -> OpConfig:
+def op_config(settings: EngineConfig) -> OpConfig:
     entries = tuple(settings.compilation_config.get("custom_ops", ()))
     ops = OpConfig(choose_level(settings.isa), settings.is_compiled, entries)
     for entry in entries:

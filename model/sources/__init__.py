@@ -11,6 +11,7 @@ from corelm.model.sources.files import ModelFiles, Remember, compute_now
 SOURCES = (
     "gguf.source:GGUFSource",  # first, since the others ask the hub for a config.json
     "adapter:AdapterSource",
+    "encoder:EncoderSource",
     "stored:StoredSource",
     "awq:AWQSource",
     "gptq:GPTQSource",

@@ -30,6 +30,7 @@ class Source:
     quantization = ""  # the name of the format, if its weights are quantized already
     kind = ""  # what --quantization may call it even if they are not
     bits: int | None = None  # for each of those weights
+    is_encoder = False
     suits_transformers = False  # whether `corelm check` can have it load the folder by itself
     types: dict[str, str] = {}  # of its tensors, once open
     pooling = ""  # for embeddings, if the source itself says how

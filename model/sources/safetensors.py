@@ -58,12 +58,15 @@ class SafetensorsSource(Source):
             parts = {name: file.get_slice(name) for name in file.offset_keys()}
         types = {}
         for stored, part in parts.items():
-            if (name := WRAPPERS.sub("", stored)) != stored:
+            if (name := self.our_name(path, stored)) != stored:
                 self.suits_transformers = False
             if not name.startswith(VALUE_HEAD):
                 self._stored_names[name], types[name] = stored, part.get_dtype()
                 self.shapes[name] = tuple(part.get_shape())
         return types
+
+    def our_name(self, path: Path, stored: str) -> str:
+        return WRAPPERS.sub("", stored)
 
     def read_tensor(self, path: Path, name: str) -> Tensor:
         if path not in self._open_files:

@@ -28,16 +28,18 @@ class DetokenizeBody(Schema):
 
 @router.post("/tokenize")
 def tokenize(body: TokenizeBody, service: ServiceArg) -> Response:
-    service.check_model(body.model)
+    validator = service.check_model(
+        body.model, "generate" if body.messages else "tokenize"
+    ).validator
     if (body.prompt is None) == (not body.messages):
         raise RequestError("send either prompt or messages", "prompt")
     text = service.chat_template.render(body) if body.prompt is None else body.prompt
-    limit = service.validator.max_len
+    limit = validator.max_len
     is_given = "add_special_tokens" in body.model_fields_set
     ids = encode_any_length(
-        service, text, body.add_special_tokens if is_given else not body.messages
+        validator, text, body.add_special_tokens if is_given else not body.messages
     )
-    names = [*map(service.tokenizer.backend.id_to_token, ids)] if body.return_token_strs else None
+    names = [*map(validator.tokenizer.backend.id_to_token, ids)] if body.return_token_strs else None
     return json_response(
         {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": names}
     )
@@ -45,9 +47,9 @@ def tokenize(body: TokenizeBody, service: ServiceArg) -> Response:
 
 @router.post("/detokenize")
 def detokenize(body: DetokenizeBody, service: ServiceArg) -> Response:
-    service.check_model(body.model)
-    service.validator.check_ids("tokens", body.tokens)
-    return json_response({"prompt": service.tokenizer.decode(body.tokens)})
+    validator = service.check_model(body.model, "tokenize").validator
+    validator.check_ids("tokens", body.tokens)
+    return json_response({"prompt": validator.tokenizer.decode(body.tokens)})
 
 
 @router.get("/tokenizer_info")

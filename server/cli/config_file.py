@@ -62,8 +62,12 @@ def _words(name: str, node: yaml.Node, action: argparse.Action) -> list[str]:
     if isinstance(node, yaml.ScalarNode):
         return [f"--{name}={node.value}"]
     if action.nargs and isinstance(node, yaml.SequenceNode):
-        return [f"--{name}", *(str(item.value) for item in node.value)]
+        return [f"--{name}", *map(_word, node.value, value)]
     return [f"--{name}={json.dumps(value, default=str)}"]
+
+
+def _word(node: yaml.Node, value: Any) -> str:
+    return str(node.value) if isinstance(node, yaml.ScalarNode) else json.dumps(value, default=str)
 
 
 def _is_empty(value: Any) -> bool:

@@ -13,6 +13,7 @@ from corelm.configs.flag_values import json_object
 from corelm.server.cli import vllm_environment, vllm_flags
 
 DEFAULT_MODEL = "Qwen/Qwen3-0.6B"
+ONLY_FOR_SERVING = "served_model_name", "pooling_model"
 # The syntax of a flag, by the type of its field.
 SYNTAX: dict[type, dict[str, Any]] = {
     bool: {"action": argparse.BooleanOptionalAction},
@@ -66,7 +67,7 @@ def engine_parser(prog: str, description: str, serves: bool = False) -> Parser:
     parser.add_argument("--model", help="the same, as a flag")
     about = "YAML with flags; a later file wins, and the command line wins over all"
     parser.add_argument("--config", action="append", metavar="FILE", help=about)
-    parser.add_settings("engine", EngineConfig, without=[] if serves else ["served_model_name"])
+    parser.add_settings("engine", EngineConfig, without=[] if serves else ONLY_FOR_SERVING)
     return parser
 
 
@@ -79,7 +80,7 @@ def parse_flags(parser: Parser, argv: Sequence[str]) -> argparse.Namespace:
         flags = vllm_flags.parse_command_line(parser, parser.actions, argv)
     if flags.model_tag and flags.model and flags.model_tag != flags.model:
         parser.error(f"two models are named, {flags.model_tag} and {flags.model}: keep one")
-    for name in ("served-model-name", "api-key"):
+    for name in ("served-model-name", "api-key", "pooling-model"):
         words = getattr(flags, name.replace("-", "_"), None) or ()
         if len(words) > 1 and not (flags.model_tag or flags.model):
             parser.error(f"--{name} takes every word after it: put the model first")

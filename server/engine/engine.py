@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from corelm.configs.engine import EngineConfig
 from corelm.configs.machine import Machine
 from corelm.configs.threads import plan_threads
-from corelm.model.load.memory import NOTHING
+from corelm.model.load.memory import NOTHING, Footprint
 from corelm.model.load.plan import depth_scale, plan_model
 from corelm.model.prepared.cache import PreparedCache
 from corelm.model.run.runner import Runner
@@ -32,17 +32,22 @@ class Engine:
     """One thread at a time may use it. Its `validator` and `metrics` are for any thread."""
 
     def __init__(
-        self, settings: EngineConfig, may_pin: bool = False, prepared: PreparedCache | None = None
+        self,
+        settings: EngineConfig,
+        may_pin: bool = False,
+        prepared: PreparedCache | None = None,
+        beside: Footprint = NOTHING,
     ) -> None:
         self.prepared = prepared or PreparedCache(settings).read_ahead()
-        settings = with_pooling_overrides(settings)
+        self.settings = settings = with_pooling_overrides(settings)
         threads = plan_threads(settings.threads, Machine(), may_pin)
         self.disk = DiskCache(settings) if settings.prefix_cache_dir else None
         self.speculator = Speculator.of(settings, self.prepared)
-        beside = self.speculator.memory if self.speculator else NOTHING
+        beside = beside.plus(self.speculator.memory) if self.speculator else beside
         plan = plan_model(settings, self.prepared, beside)
         self.team = Team(plan.kernels, threads)  # before any weight is packed
         self.spare_bytes = plan.cache.spare_bytes
+        self.untouched_bytes = plan.sizes.scratch - beside.scratch + plan.cache.kv_bytes
         self.validator = RequestValidator(plan, settings, threads.size)
         self.pooler = Pooler.of(plan, settings, self.validator)
         if self.speculator:
@@ -83,6 +88,9 @@ class Engine:
         """Of its prompts, so far. Any thread may ask."""
         firsts = [*self._unfinished.get(request, {}).values()][:: request.params.n]
         return sum(sequence.computed for sequence in firsts)
+
+    def hold(self, request: EngineRequest, is_held: bool) -> None:
+        self.scheduler.hold(request, is_held)
 
     def abort(self, request: EngineRequest) -> None:
         for sequence in self._unfinished.pop(request, {}).values():

@@ -1,5 +1,6 @@
 """Prometheus metrics under vLLM's names and labels, so that its dashboards work."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +13,7 @@ from corelm.server.engine.schedule.scheduler import Scheduler
 
 SECONDS = [step * 10.0**power for power in range(-2, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
 TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+REASONS = "stop", "length", "abort", "error"
 
 COUNTERS = {
     "prompt_tokens": "Prompt tokens, cached ones included.",
@@ -46,35 +48,15 @@ class Timeline:
     tokens: int = 0
 
 
-class Metrics:
-    def __init__(self, model_name: str, scheduler: Scheduler[Any]) -> None:
-        self.registry = CollectorRegistry()
-        self._scheduler = scheduler
-        self._preemptions = 0
-        # For each prompt of an open request, the output lengths of its finished sequences.
-        self._lengths: WeakKeyDictionary[EngineRequest, dict[int, list[int]]] = WeakKeyDictionary()
-        self.labels = {"model_name": model_name, "engine": "0"}
-        self._series = {name: self.series(Counter, name, about) for name, about in COUNTERS.items()}
-        for name, about in HISTOGRAMS.items():
-            buckets = SECONDS if name.endswith("seconds") else TOKENS
-            self._series[name] = self.series(Histogram, name, about, buckets=buckets)
+class ModelMetrics:
+    """Those that encoders have too."""
+
+    def __init__(self, name: str, running: Callable[[], int], waiting: Callable[[], int]) -> None:
+        self.registry, self.labels = CollectorRegistry(), {"model_name": name, "engine": "0"}
         finishes = self.family(Counter, "request_success", "Sequences ended.", "finished_reason")
-        for reason in ("stop", "length", "abort", "error"):
-            self._series[reason] = finishes.labels(**self.labels, finished_reason=reason)
-        for name, about, read in (
-            ("num_requests_running", "Sequences running.", lambda: len(scheduler.running)),
-            ("num_requests_waiting", "Sequences waiting.", lambda: len(scheduler.waiting)),
-            ("kv_cache_usage_perc", "Blocks in use, 0 to 1.", scheduler.usage),
-        ):
-            self.series(Gauge, name, about).set_function(read)
-        info = {
-            "engine": "0",
-            "block_size": BLOCK_SIZE,
-            "num_gpu_blocks": scheduler.pool.size,
-            "enable_prefix_caching": scheduler.caches_prefixes,
-        }
-        name, about = "vllm:cache_config_info", "The KV cache's settings."
-        Gauge(name, about, [*info], registry=self.registry).labels(**info).set(1)
+        self._series = {r: finishes.labels(**self.labels, finished_reason=r) for r in REASONS}
+        self.series(Gauge, "num_requests_running", "Sequences running.").set_function(running)
+        self.series(Gauge, "num_requests_waiting", "Sequences waiting.").set_function(waiting)
 
     def family(self, kind: Any, name: str, about: str, *labels: str, **options: Any) -> Any:
         names = [*self.labels, *labels]
@@ -83,8 +65,30 @@ class Metrics:
     def series(self, kind: Any, name: str, about: str, **options: Any) -> Any:
         return self.family(kind, name, about, **options).labels(**self.labels)
 
-    def count_finish(self, reason: str) -> None:
-        self._series[reason].inc()
+    def count_finish(self, reason: str, count: int = 1) -> None:
+        self._series[reason].inc(count)
+
+
+class Metrics(ModelMetrics):
+    def __init__(self, model_name: str, scheduler: Scheduler[Any]) -> None:
+        super().__init__(model_name, lambda: len(scheduler.running), lambda: len(scheduler.waiting))
+        self._scheduler, self._preemptions = scheduler, 0
+        # For each prompt of an open request, the output lengths of its finished sequences.
+        self._lengths: WeakKeyDictionary[EngineRequest, dict[int, list[int]]] = WeakKeyDictionary()
+        self._series |= {name: self.series(Counter, name, text) for name, text in COUNTERS.items()}
+        for name, about in HISTOGRAMS.items():
+            buckets = SECONDS if name.endswith("seconds") else TOKENS
+            self._series[name] = self.series(Histogram, name, about, buckets=buckets)
+        usage = self.series(Gauge, "kv_cache_usage_perc", "Blocks in use, 0 to 1.")
+        usage.set_function(scheduler.usage)
+        info = {
+            "engine": "0",
+            "block_size": BLOCK_SIZE,
+            "num_gpu_blocks": scheduler.pool.size,
+            "enable_prefix_caching": scheduler.caches_prefixes,
+        }
+        name, about = "vllm:cache_config_info", "The KV cache's settings."
+        Gauge(name, about, [*info], registry=self.registry).labels(**info).set(1)
 
     def count_event(self, event: Event, times: Timeline, now: float) -> None:
         series = self._series

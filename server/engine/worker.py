@@ -13,7 +13,7 @@ from functools import partial
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError
 from corelm.model.prepared.cache import PreparedCache
-from corelm.server.engine.engine import Engine
+from corelm.server.engine.group import AnyEngine, start_engine
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.thread_count import ThreadCountTuner
 
@@ -43,7 +43,7 @@ class EngineWorker:
         self._streamed: set[EngineRequest] = set()  # likewise
         self._unsent: list[Event] = []
         self._loop: asyncio.AbstractEventLoop
-        loaded: Future[Engine] = Future()
+        loaded: Future[AnyEngine] = Future()
         self._thread = threading.Thread(target=self._run, args=[loaded], name="engine", daemon=True)
         self._thread.start()
         self.engine = loaded.result()
@@ -83,10 +83,10 @@ class EngineWorker:
         self._inbox.put(None)
         self._thread.join()
 
-    def _run(self, loaded: Future[Engine]) -> None:
+    def _run(self, loaded: Future[AnyEngine]) -> None:
         try:
             may_pin = not self.settings.threads  # since only the tuner can unpin them
-            engine = Engine(self.settings, may_pin, self._prepared)
+            engine = start_engine(self.settings, may_pin, self._prepared)
         except BaseException as error:
             loaded.set_exception(error)
             return
@@ -104,7 +104,7 @@ class EngineWorker:
             self.has_failed = True
             self._post(partial(self.end_all, ENGINE_FAILED, 500))
 
-    def _read_inbox(self, engine: Engine) -> bool:
+    def _read_inbox(self, engine: AnyEngine) -> bool:
         """Sleeps while there is nothing to do. False means stop."""
         while engine.is_idle or not self._inbox.empty():
             if (command := self._inbox.get()) is None:
@@ -136,4 +136,4 @@ class EngineWorker:
 
     def _hold(self, request: EngineRequest, is_held: bool) -> None:
         self._outboxes[request].is_held = is_held
-        self._inbox.put(partial(self.engine.scheduler.hold, request, is_held))
+        self._inbox.put(partial(self.engine.hold, request, is_held))

@@ -22,8 +22,9 @@ from corelm.configs.pooling import PoolingParams
 from corelm.configs.sampling import SamplingParams
 from corelm.server.chat.conversation import Conversation
 from corelm.server.chat.template import ChatTemplate
-from corelm.server.engine.engine import Engine
-from corelm.server.engine.pooling.pooler import NO_POOLING, Pooler, Task
+from corelm.server.engine.choice import Job, choose_model
+from corelm.server.engine.group import start_engine
+from corelm.server.engine.pooling.pooler import Pooler, Task
 from corelm.server.engine.pooling.prompts import Truncation
 from corelm.server.engine.request import EngineRequest, Event, fold
 from corelm.server.offline.keywords import engine_settings
@@ -50,7 +51,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._chat_template = settings.pop("chat_template", None)
-        self._engine = engine = Engine(engine_settings(os.fspath(model), settings))
+        self._engine = engine = start_engine(engine_settings(os.fspath(model), settings))
         engine.team.release_caller()
         self._tokenizer = tokenizer = engine.validator.tokenizer
         self._load_pretrained = cache(partial(_load_pretrained, tokenizer.folder))
@@ -92,6 +93,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """For one conversation or several. As in vLLM, a reply's text is not parsed."""
         _refuse(others)
+        choose_model(self._engine, None, "generate")
         if chat_template_content_format not in ("auto", "string"):
             raise RequestError("chat_template_content_format must be auto or string")
         source = chat_template or self._chat_template
@@ -127,7 +129,7 @@ class LLM:
         """One result for each prompt, in order."""
         _refuse(others)
         params = pooling_params or PoolingParams()
-        task = self._pooler().embed(
+        task = self._pooler("embed").embed(
             _as_batch(prompts),
             Truncation(truncate_prompt_tokens or params.truncate_prompt_tokens),
             dimensions=params.dimensions,
@@ -146,27 +148,36 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         use_tqdm: Progress = True,
         chat_template: str | None = None,
+        max_tokens_per_doc: int | None = None,
         **others: Any,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """One result for each document. Give one query for all, or one for each."""
         _refuse(others)
         params, source = pooling_params or PoolingParams(), chat_template or self._chat_template
         queries, documents = ([t] if isinstance(t, str) else list(t) for t in (queries, documents))
+        if (max_tokens_per_doc or 0) < 0:
+            raise RequestError("max_tokens_per_doc must be at least 0", "max_tokens_per_doc")
         if params.dimensions or not (queries and documents):
             raise RequestError("score takes at least one query and document, and no dimensions")
-        task = self._pooler().score(
+        task = self._pooler("score").score(
             queries,
             documents,
-            Truncation(truncate_prompt_tokens or params.truncate_prompt_tokens),
+            Truncation(
+                truncate_prompt_tokens or params.truncate_prompt_tokens,
+                per_document=max_tokens_per_doc,
+            ),
             template=source and template_text(str(source)),
             is_probability=params.use_activation,
         )
         return self._pool(task, use_tqdm, lambda score: ScoringOutput(float(score)))
 
-    def _pooler(self) -> Pooler:
-        if self._engine.pooler is None:
-            raise RequestError(NO_POOLING.replace("--runner pooling", 'runner="pooling"'))
-        return self._engine.pooler
+    def _pooler(self, job: Job) -> Pooler:
+        try:
+            pooler = choose_model(self._engine, None, job).pooler
+        except RequestError as error:
+            raise RequestError(str(error).replace("--runner pooling", 'runner="pooling"')) from None
+        assert pooler
+        return pooler
 
     def _pool(
         self, task: Task, use_tqdm: Progress, output: Callable[[Any], Pooled]

@@ -10,7 +10,7 @@ from corelm.configs.errors import StartError, first_line
 from corelm.model.sources.files import read_json
 from corelm.server.text.tokenizer_spec import TokenizerSpec
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
 def read_spec(folder: Path) -> TokenizerSpec:
@@ -29,6 +29,7 @@ def read_spec(folder: Path) -> TokenizerSpec:
             named_tokens=pretrained.special_tokens_map,
             special_tokens=pretrained.all_special_tokens,
             eos_token_id=pretrained.eos_token_id,
+            gives_token_types="token_type_ids" in pretrained.model_input_names,
         )
     except StartError:
         raise

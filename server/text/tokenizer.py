@@ -41,6 +41,9 @@ class Tokenizer:
         self.backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in steps if s is not None])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return list(self.encoding(text, add_special_tokens).ids)
+
+    def encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -49,10 +52,7 @@ class Tokenizer:
             ) from error
         # The library releases the GIL only in its calls for batches.
         with LONG_TEXT_TURN if len(text) > LONG_TEXT else nullcontext():
-            [encoding] = self.backend.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
-        return list(encoding.ids)
+            return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self.backend.decode(token_ids, skip_special_tokens=False))

@@ -21,6 +21,7 @@ class TokenizerSpec:
     named_tokens: dict[str, Any]  # such as bos_token, for templates
     special_tokens: list[str]
     eos_token_id: int | None
+    gives_token_types: bool
 
     def template(self, has_tools: bool) -> str:
         """Empty if there is none."""

@@ -5,6 +5,7 @@ import torch
 from corelm.configs.model import Rope
 from corelm.model.load.memory import new_kv_cache
 from corelm.ops.attention import PagedAttention
+from corelm.ops.encoding import BidirectionalAttention, LayerNorm
 from corelm.ops.experts import Experts
 from corelm.ops.formats.codebook_rounding import round_to_nearest
 from corelm.ops.formats.integer import round_to_integers
@@ -104,6 +105,17 @@ def causal_conv1d(ops, weight, slots):
 def gated_delta_rule(ops, a_log, dt_bias, key_size, value_size, slots):
     op = GatedDeltaRule(ops, len(a_log), key_size, value_size)
     return with_states(loaded(op, a_log=a_log, dt_bias=dt_bias), slots)
+
+
+def layer_norm(ops, weight, bias, returns_sum):
+    op = LayerNorm(ops, len(weight), 1e-5, bias is not None, returns_sum)
+    return loaded(op, weight=weight, bias=bias)
+
+
+def bidirectional_attention(ops, scale, window, bias, in_bfloat16):
+    op = BidirectionalAttention(ops, scale, window)
+    op.in_bfloat16, op.bias = in_bfloat16, op.bias if bias is None else bias
+    return op
 
 
 def any_op(op_class, ops, *setup):

@@ -5,7 +5,9 @@ from itertools import product
 
 import torch
 
+from corelm.model.encoders.base import Text, pack
 from corelm.model.run.batch import Chunk, Slots, flatten
+from corelm.ops.encoding import FUNCTIONS
 from corelm.ops.sampler import Draw
 from corelm.ops.vocabulary import NO_MASK
 
@@ -209,3 +211,33 @@ def gated_delta_rule():
                 for layout in recurrent_layouts()
             ]
             yield (torch.linspace(-5, 3, heads), torch.randn(heads), key_size, value_size, 5), calls
+
+
+def activation():
+    """Each row has a large value, since far below zero only the absolute error is small."""
+    for function, is_gated in product(FUNCTIONS, (False, True)):
+        inputs = [x for w in (1, 7, 517) for rows in (0, 1, 37) for x in layouts(rows, 2 * w)]
+        sweep = torch.cat([torch.linspace(-12, 12, 999)[:, None], torch.ones(999, 3)], dim=1)
+        calls = [(x.clamp_(min=-2),) for x in inputs]
+        yield (function, is_gated), [*calls, (sweep,), (torch.tensor([[math.nan, 1]]),)]
+
+
+def layer_norm():
+    for width in (7, 128, 1027):
+        inputs = [x for rows in ROWS for x in layouts(rows, width)]
+        sums = [(x, torch.randn(x.shape)) for x in inputs]
+        sums += [(torch.randn(x.shape) + 3, x) for x in inputs]
+        yield (torch.randn(width), torch.randn(width), False), [(x,) for x in inputs] + sums
+        yield (torch.randn(width), None, True), sums
+
+
+def bidirectional_attention():
+    lengths = (1, 0, 17, 33, 2, 131, 300)
+    layout, tokens = pack([Text([0] * n) for n in lengths]).layout, sum(lengths)
+    for heads, kv_heads, size in ((3, 3, 32), (4, 2, 21), (2, 1, 72)):
+        q, k, v = fused_qkv(tokens, heads, kv_heads, size)
+        strided = (x.permute(2, 1, 0).contiguous().permute(2, 1, 0) for x in (q * 4, k, v))
+        calls = [(q, k, v, layout), (*strided, layout)]
+        for window, bias in ((0, None), (0, torch.randn(heads, 41)), (3, None), (70, None)):
+            for in_bfloat16 in (False, True):
+                yield (size**-0.5, window, bias, in_bfloat16), calls

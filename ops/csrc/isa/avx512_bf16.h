@@ -8,3 +8,10 @@
 inline Floats dot_bf16_pairs(Words a, Words b, Floats sum) {
   return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 }
+
+// Per lane, a and b as a pair of bfloat16, each rounded to nearest.
+inline Words bf16_pairs(Floats a, Floats b) {
+  constexpr Halves kZipped = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                              8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+  return Words(__builtin_shuffle(Halves(_mm512_cvtne2ps_pbh(b, a)), kZipped));
+}

@@ -32,5 +32,7 @@ def create_message(body: MessagesBody, service: ServiceArg) -> Response:
 def count_tokens(body: CountBody, service: ServiceArg) -> Response:
     service.check_model(body.model)
     with fields_renamed(OWN_NAMES):
-        ids = encode_any_length(service, service.chat_template.render(body.as_turn()), False)
+        ids = encode_any_length(
+            service.validator, service.chat_template.render(body.as_turn()), False
+        )
     return json_response({"input_tokens": len(ids)})

@@ -11,6 +11,8 @@ from corelm.configs.errors import PromptTooLongError, RequestError
 from corelm.configs.sampling import SamplingParams
 from corelm.server.api.http.queue_limits import QueueLimits
 from corelm.server.chat.template import ChatTemplate
+from corelm.server.engine.choice import Job, choose_model
+from corelm.server.engine.group import Member
 from corelm.server.engine.request import EngineRequest
 from corelm.server.engine.worker import EngineWorker
 from corelm.server.schema import Json
@@ -35,13 +37,8 @@ class Service:
     def chat_template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.settings.chat)
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names and not self.settings.skip_model_name_validation:
-            raise RequestError(
-                f"the model {name[:200]!r} is not served here: use {self.model_names[0]!r}",
-                "model",
-                status=404,
-            )
+    def check_model(self, name: str | None, job: Job = "generate") -> Member:
+        return choose_model(self.worker.engine, name, job, self.settings.skip_model_name_validation)
 
     def encode(self, text: str, add_special_tokens: bool, may_truncate: bool) -> list[int]:
         limit = self.validator.max_len

@@ -1,16 +1,17 @@
 """What the routes that pool share: some fields, and a reply that is never streamed."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 from starlette.types import Receive, Scope, Send
 
-from corelm.configs.errors import RequestError
 from corelm.server.api.http.body_limits import MAX_VALUES
 from corelm.server.api.http.reply import Reply
 from corelm.server.api.http.service import Service
-from corelm.server.engine.pooling.pooler import NO_POOLING, Pooler, Task
+from corelm.server.engine.choice import Job
+from corelm.server.engine.group import Member
+from corelm.server.engine.pooling.pooler import Pooler, Task
 from corelm.server.engine.pooling.prompts import Truncation
 from corelm.server.engine.pooling.sequence import Vector
 from corelm.server.engine.request import Event
@@ -29,16 +30,26 @@ class PoolingBody(Schema):
     use_activation: bool | None = None
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
+    job: ClassVar[Job]
+
+    def engine(self, service: Service) -> Member:
+        return service.check_model(self.model, self.job)
+
     def pooler(self, service: Service) -> Pooler:
-        service.check_model(self.model)
-        if pooler := service.worker.engine.pooler:
-            return pooler
-        raise RequestError(NO_POOLING, "model")
+        pooler = self.engine(service).pooler
+        assert pooler
+        return pooler
+
+    def truncation(self) -> Truncation:
+        return Truncation(self.truncate_prompt_tokens, self.truncation_side)
 
     def options(self) -> dict[str, Any]:
         """For Pooler's methods."""
-        truncation = Truncation(self.truncate_prompt_tokens, self.truncation_side)
-        return {"truncation": truncation, "cache_salt": self.cache_salt, "most_tokens": MAX_VALUES}
+        return {
+            "truncation": self.truncation(),
+            "cache_salt": self.cache_salt,
+            "most_tokens": MAX_VALUES,
+        }
 
 
 class PoolingReply(Reply):
@@ -55,7 +66,8 @@ class PoolingReply(Reply):
     ) -> None:
         super().__init__(service, task.request, is_streamed=False)
         self.task, self.id_prefix, self.fields = task, id_prefix, fields
-        self.request_id, self.model = body.request_id or "", body.model or service.model_names[0]
+        self.request_id = body.request_id or ""
+        self.model = body.model or body.engine(service).settings.model_names[0]
         values = task.request.choices * body.pooler(service).width
         self._bytes = values * (VALUE_BYTES + value_bytes)
 

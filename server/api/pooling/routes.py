@@ -11,6 +11,7 @@ from corelm.configs.errors import RequestError
 from corelm.server.api.http.service import MAX_CHOICES, Service, ServiceArg
 from corelm.server.api.pooling.reply import PoolingBody, PoolingReply
 from corelm.server.engine.pooling.pooler import Task
+from corelm.server.engine.pooling.prompts import Truncation
 from corelm.server.engine.pooling.sequence import Vector
 from corelm.server.schema import Json, TokenIds
 
@@ -32,6 +33,7 @@ Texts = Annotated[
 
 class EmbeddingBody(PoolingBody):
     not_implemented = PoolingBody.not_implemented | {"messages": None, "embed_dtype": "float32"}
+    job = "embed"
 
     input: (
         str
@@ -51,21 +53,28 @@ class PairsBody(PoolingBody):
     not_implemented = PoolingBody.not_implemented | dict.fromkeys(
         [
             "max_tokens_per_query",
-            "max_tokens_per_doc",
             "max_chunks_per_doc",
             "rank_fields",
             "prompt_name",
         ]
     )
 
+    job = "score"
+
     instruction: str | None = None
+    max_tokens_per_doc: int | None = Field(None, ge=0)  # 0 for no limit
+
+    def truncation(self) -> Truncation:
+        return super().truncation()._replace(per_document=self.max_tokens_per_doc)
 
     def task(self, service: Service, queries: list[str], documents: list[str]) -> Task:
-        return self.pooler(service).score(
+        pooler = self.pooler(service)
+        is_main = pooler.validator is service.validator  # the flag's template is for that model
+        return pooler.score(
             queries,
             documents,
             instruction=self.instruction,
-            template=service.settings.chat.chat_template,
+            template=service.settings.chat.chat_template if is_main else None,
             is_probability=self.use_activation,
             **self.options(),
         )

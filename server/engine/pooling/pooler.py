@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -30,9 +32,6 @@ from corelm.server.text.jinja import apply_template
 logger = logging.getLogger(__name__)
 
 SIDES = ("query",), ("document", "passage", "corpus")  # the names of their prompts
-NO_POOLING = (
-    "this model does not pool: serve an embedding or reranking model, or add --runner pooling"
-)
 
 
 class Task(NamedTuple):
@@ -46,6 +45,7 @@ class Pooler:
     def __init__(self, pooling: Pooling, validator: RequestValidator, width: int) -> None:
         self.pooling, self.validator, self.width = pooling, validator, width
         self.max_len = min(validator.max_len, pooling.max_len or validator.max_len)
+        self._factor, self._direction = 1.0, np.ones(1)  # an encoder's; `start` sets a decoder's
         self._answer_ids = [*map(self._answer_id, pooling.answers)]
         self._control_tokens = lru_cache(8)(partial(ControlTokens, validator.tokenizer))
 
@@ -84,7 +84,7 @@ class Pooler:
         most_tokens: float = np.inf,
     ) -> Task:
         pooling = self.pooling
-        if pooling.answers:
+        if pooling.reranks:
             raise RequestError("this model is a reranker: ask it to rerank or to score")
         dimensions = pooling.dimensions if dimensions is None else dimensions
         if dimensions is not None and not 1 <= dimensions <= self.width:
@@ -117,14 +117,18 @@ class Pooler:
         """One query for all documents, or one for each. An embedding model gives their cosines."""
         if len(queries) not in (1, len(documents)):
             raise RequestError("give one query, or as many as there are documents", "documents")
-        fitter, pooling = self._fitter(truncation), self.pooling
+        fitter, pooling = self._fitter(truncation.for_documents()), self.pooling
         has_template = bool(template) or pooling.has_template
         if instruction and not (pooling.answers and has_template):
             raise RequestError("no template takes instruction: put it in the query", "instruction")
-        if not pooling.answers:
+        if not pooling.reranks:
             leads = (next((n for n in names if n in pooling.prompts), None) for names in SIDES)
-            sides = zip(map(self._prompt, leads), (queries, documents), strict=True)
-            encoded = (self._encode(fitter, lead, t, True) for lead, texts in sides for t in texts)
+            fitters, texts = (
+                (self._fitter(truncation), fitter),
+                (queries, map(fitter.shortened, documents)),
+            )
+            sides = zip(fitters, map(self._prompt, leads), texts, strict=True)
+            encoded = (self._encode(own, lead, t, True) for own, lead, side in sides for t in side)
             request = self._request(encoded, cache_salt, most_tokens)
             return Task(request, partial(_cosines, request, len(queries), pooling.dimensions))
 
@@ -135,8 +139,14 @@ class Pooler:
             return query + document
 
         pairs = zip([*queries] * (len(documents) // len(queries)), documents, strict=True)
-        prompts = (fitter.pair(partial(join, q), text, not has_template) for q, text in pairs)
-        request = self._request(prompts, cache_salt, most_tokens)
+        if pooling.is_cross_encoder:
+            request = self._typed_request(fitter, pairs, most_tokens)
+        else:
+            prompts = (
+                fitter.pair(partial(join, query), fitter.shortened(text), not has_template)
+                for query, text in pairs
+            )
+            request = self._request(prompts, cache_salt, most_tokens)
 
         def result() -> Vector:
             logits = (_vectors(request) * self._direction).sum(axis=1)
@@ -144,6 +154,19 @@ class Pooler:
             return np.exp(-np.logaddexp(0, -logits)) if is_chance else logits
 
         return Task(request, result)
+
+    def _typed_request(
+        self, fitter: PromptFitter, pairs: Iterable[tuple[str, str]], most_tokens: float
+    ) -> PoolingRequest:
+        types: list[list[int]] = []
+        encode_query = lru_cache(1)(fitter.encoding)
+
+        def prompt(query: str, document: str) -> list[int]:
+            pair = fitter.typed_pair(encode_query(self.pooling.default_prompt + query), document)
+            types.append(pair.type_ids if self.validator.tokenizer.spec.gives_token_types else [])
+            return list(pair.ids)
+
+        return replace(self._request(starmap(prompt, pairs), None, most_tokens), token_types=types)
 
     def _fitter(self, truncation: Truncation) -> PromptFitter:
         return PromptFitter(self.validator.tokenizer, self.max_len, truncation)
@@ -155,7 +178,7 @@ class Pooler:
             known = ", ".join(pooling.prompts) or "none"
             raise RequestError(f"prompt_name is unknown; this model has {known}", "prompt_name")
         prompt = pooling.default_prompt if name is None else pooling.prompts.get(name, "")
-        if prompt and pooling.mode == "mean" and not pooling.pools_prompt:
+        if prompt and pooling.mode != "last" and not pooling.pools_prompt:
             raise RequestError(
                 'include_prompt false in this model is not implemented: set prompt_name to ""',
                 "prompt_name",
@@ -207,7 +230,7 @@ class Pooler:
         averages = self.pooling.mode == "mean" and not self.pooling.answers
         params = SamplingParams(max_tokens=0)
         return PoolingRequest(
-            kept, params, cache_salt, sequence_class=PoolingSequence, averages=averages
+            kept, params, cache_salt, sequence_class=PoolingSequence, pooler=self, averages=averages
         )
 
     def _answer_id(self, answer: int | str) -> int:

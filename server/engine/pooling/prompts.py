@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from tokenizers import Encoding
+
 from corelm.configs.errors import RequestError
 from corelm.server.text.long_texts import MOST_CHARACTERS_PER_TOKEN
 from corelm.server.text.tokenizer import LONG_TEXT, Tokenizer
@@ -15,13 +17,17 @@ class Truncation(NamedTuple):
 
     tokens: int | None = None  # -1 for as many as fit
     side: str = "right"  # that is cut off
+    per_document: int | None = None  # max_tokens_per_doc; with it, documents are also cut to fit
+
+    def for_documents(self) -> "Truncation":
+        return self._replace(tokens=self.tokens or -1) if self.per_document else self
 
 
 class PromptFitter:
     """Special tokens and templates stay whole, because the last token is the one that counts."""
 
     def __init__(self, tokenizer: Tokenizer, max_len: int, truncation: Truncation) -> None:
-        tokens, side = truncation
+        tokens, side, self.per_document = truncation
         if not (tokens is None or tokens == -1 or 1 <= tokens <= max_len):
             name = "truncate_prompt_tokens"
             raise RequestError(f"{name} must be -1, or from 1 to {max_len}", name)
@@ -53,6 +59,32 @@ class PromptFitter:
             kept = self.tokenizer.decode(self._cut(own, len(own) - (len(ids) - self.limit)))
             document = self._cut(document, min(len(kept), len(document) - 1))
         return ids
+
+    def typed_pair(self, query: Encoding, document: str) -> Encoding:
+        """For a cross-encoder, with token types. Only the document is ever cut."""
+        backend, own = self.tokenizer.backend, self.encoding(self._affordable(document))
+        fixed = len(query) + backend.num_special_tokens_to_add(is_pair=True)
+        length = min(len(own), self.per_document or len(own))
+        if fixed + length > self.limit:
+            self._require_room(fixed + length, fixed)
+        if (length := min(length, self.limit - fixed)) < len(own):
+            own.truncate(length, direction="left" if self.keeps_end else "right")
+        return backend.post_process(query, own)
+
+    def encoding(self, text: str) -> Encoding:
+        """Without special tokens."""
+        return self.tokenizer.encoding(self._whole(text), add_special_tokens=False)
+
+    def shortened(self, document: str) -> str:
+        """To its own limit, if there is one."""
+        if not self.per_document:
+            return document
+        document = self._affordable(document)
+        if len(self.encoding(document)) <= self.per_document:
+            return document
+        spans = self.tokenizer.backend.encode(document, add_special_tokens=False).offsets
+        kept = self._cut(spans, self.per_document)
+        return document[kept[0][0] :] if self.keeps_end else document[: kept[-1][1]]
 
     def _cut(self, items: Any, count: int) -> Any:
         return items[max(0, len(items) - count) :] if self.keeps_end else items[:count]

@@ -15,10 +15,13 @@ from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.sequence import SequenceState
 
 Vector = NDArray[np.float64]
+NOT_FINITE = "the model's hidden states are not finite: its weights may be damaged"
 
 
 @dataclass(frozen=True, eq=False)
 class PoolingRequest(EngineRequest):
+    pooler: object = None  # that made it, by which its engine is found
+    token_types: list[list[int]] = field(default_factory=list)  # of a cross-encoder's prompts
     averages: bool = False  # over all tokens, in place of taking the last
     vectors: dict[int, Vector] = field(default_factory=dict)  # by prompt, as the engine ends them
 
@@ -54,8 +57,7 @@ class PoolingSequence(SequenceState):
         self.request.vectors[self.choice] = self._total / (self._next - self._first)
         event.finish_reason = "stop"
         if not np.isfinite(self._total).all():
-            problem = "the model's hidden states are not finite: its weights may be damaged"
-            event.finish_reason, event.error = "error", RequestError(problem, status=500)
+            event.finish_reason, event.error = "error", RequestError(NOT_FINITE, status=500)
         return event
 
 

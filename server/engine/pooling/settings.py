@@ -9,12 +9,16 @@ from typing import Any
 
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import StartError, first_line, not_implemented
+from corelm.model.encoders.modules import KINDS, Module
+from corelm.model.load.encoder_plan import EncoderPlan
 from corelm.model.load.plan import ModelPlan
 from corelm.model.sources.files import read_json
 
 logger = logging.getLogger(__name__)
 
 MODES = {"lasttoken": "last", "last": "last", "mean": "mean", "mean_tokens": "mean"}
+MODES |= {"cls": "cls", "cls_token": "cls"}
+GENERAL_FILE = "config_sentence_transformers.json"
 # vLLM takes these through --hf-overrides. All but the first only say what is allowed here anyway.
 OVERRIDES = (
     "classifier_from_token",
@@ -26,7 +30,7 @@ OVERRIDES = (
 
 @dataclass(frozen=True)
 class Pooling:
-    mode: str = "last"
+    mode: str = "last"  # empty if its files name none
     normalizes: bool = True  # a vector to length one, or a score to a probability
     # A reranker's score is the logit of the last of these, less that of the first if there are two.
     answers: tuple[int | str, ...] = ()
@@ -37,6 +41,14 @@ class Pooling:
     pools_prompt: bool = True
     max_len: int = 0  # if it has one of its own
     dimensions: int | None = None
+    # These are for encoders.
+    is_cross_encoder: bool = False  # its vector is one logit
+    lowers_case: bool = False
+    modules: tuple[Module, ...] = ()
+
+    @property
+    def reranks(self) -> bool:
+        return bool(self.answers) or self.is_cross_encoder
 
 
 def with_pooling_overrides(settings: EngineConfig) -> EngineConfig:
@@ -60,7 +72,10 @@ def read_pooling(plan: ModelPlan, given: Mapping[str, Any] | None) -> Pooling | 
     try:
         _refuse_own_attention(plan.config.source)
         own = Pooling(plan.source.pooling) if plan.source.pooling else Pooling()
-        return _overruled(_read_or_explain(plan.source.folder) if has_files else own, given or {})
+        pooling = _read_or_explain(plan.source.folder) if has_files else own
+        pooling = _overruled(replace(pooling, mode=pooling.mode or "last"), given or {})
+        _refuse_encoders_options(pooling)
+        return pooling
     except StartError as error:
         if not only_generates:
             raise
@@ -68,12 +83,63 @@ def read_pooling(plan: ModelPlan, given: Mapping[str, Any] | None) -> Pooling | 
         return None
 
 
-def _refuse_own_attention(source: Any) -> None:
-    """Some embedding models are decoders whose own code lets a token see those after it."""
+def read_encoder_pooling(plan: EncoderPlan, given: Mapping[str, Any] | None) -> Pooling:
+    """Without its files, an encoder takes the mean, as in sentence-transformers."""
+    source, folder = plan.config.source, plan.source.folder
+    _refuse_own_code(source)
+    pooling = _read_or_explain(folder)
+    if plan.classifies and not pooling.mode:
+        if source.num_labels != 1:
+            raise StartError(
+                f"a reranker has one label, and this classifier has {source.num_labels}"
+            )
+        mode = plan.family.classifier_pooling(plan.config)
+        pooling = replace(pooling, mode=mode, is_cross_encoder=True)
+    if pooling.is_cross_encoder:
+        pooling = replace(pooling, normalizes=_gives_probabilities(folder, source))
+    elif not pooling.mode:
+        pooling = replace(pooling, mode="mean", normalizes=True)
+    overruled = _overruled(pooling, given or {})
+    if overruled.answers or (pooling.is_cross_encoder and overruled.mode != pooling.mode):
+        raise StartError("this encoder's scores come from its own head: leave that setting out")
+    if pooling.has_template:
+        raise StartError(
+            "sentence_bert_config.json: a chat template is not implemented for encoders"
+        )
+    return overruled
+
+
+def _gives_probabilities(folder: Path, source: Any) -> bool:
+    """Each release of sentence-transformers has saved a cross-encoder's choice in another place."""
+    activation = (
+        _optional_json(folder / GENERAL_FILE).get("activation_fn")
+        or getattr(source, "sentence_transformers", {}).get("activation_fn")
+        or getattr(source, "sbert_ce_default_activation_function", None)
+    )
+    return _is_sigmoid(activation or "Sigmoid")
+
+
+def _refuse_own_code(source: Any) -> None:
     if "AutoModel" in (getattr(source, "auto_map", None) or ()):
         raise not_implemented("a model's own code (auto_map)")
+
+
+def _refuse_own_attention(source: Any) -> None:
+    """Some embedding models are decoders whose own code lets a token see those after it."""
+    _refuse_own_code(source)
     if getattr(source, "use_bidirectional_attention", False):
         raise not_implemented("use_bidirectional_attention")
+
+
+def _refuse_encoders_options(pooling: Pooling) -> None:
+    asked = [f"the module {module.kind}" for module in pooling.modules]
+    asked += ["do_lower_case"] * pooling.lowers_case + ["pooling by CLS"] * (pooling.mode == "cls")
+    if asked:
+        raise StartError(f"{asked[0]} is not implemented for decoders, only for encoders")
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 def _read_or_explain(folder: Path) -> Pooling:
@@ -89,19 +155,13 @@ def _read_or_explain(folder: Path) -> Pooling:
 
 
 def _read_files(folder: Path) -> Pooling:
-    names = (
-        "config_sentence_transformers.json",
-        "sentence_bert_config.json",
-        "tokenizer_config.json",
-    )
-    general, encoder, tokenizer = (
-        read_json(path) if (path := folder / name).exists() else {} for name in names
-    )
-    if encoder.get("do_lower_case"):
-        raise StartError("sentence_bert_config.json: do_lower_case is not implemented")
+    names = GENERAL_FILE, "sentence_bert_config.json", "tokenizer_config.json"
+    general, encoder, tokenizer = (_optional_json(folder / name) for name in names)
     prompts = {name: prompt or "" for name, prompt in (general.get("prompts") or {}).items()}
     pooling = Pooling(
+        mode="",
         normalizes=False,
+        lowers_case=bool(encoder.get("do_lower_case")),
         has_template="message" in encoder.get("modality_config", ()),
         template_options=encoder.get("processing_kwargs", {}).get("chat_template", {}),
         prompts=prompts,
@@ -109,7 +169,8 @@ def _read_files(folder: Path) -> Pooling:
         max_len=int(encoder.get("max_seq_length") or tokenizer.get("model_max_length") or 0),
         dimensions=general.get("truncate_dim"),
     )
-    for module in json.loads((folder / "modules.json").read_bytes()):
+    listed = json.loads(path.read_bytes()) if (path := folder / "modules.json").exists() else []
+    for module in listed:
         kind, path = module["type"].rpartition(".")[2], folder / module["path"] / "config.json"
         if kind == "Pooling":
             own = read_json(path)
@@ -118,13 +179,19 @@ def _read_files(folder: Path) -> Pooling:
             )
         elif kind == "Normalize":
             pooling = replace(pooling, normalizes=True)
+        elif kind in KINDS:
+            if pooling.normalizes or not pooling.mode:
+                raise StartError(f"modules.json: {kind} must follow Pooling, and precede Normalize")
+            modules = *pooling.modules, Module(kind, module["path"], own := read_json(path))
+            scores = own.get("module_output_name") == "scores"
+            pooling = replace(pooling, modules=modules, is_cross_encoder=scores)
         elif kind == "LogitScore":
             own = read_json(path)
             ids = own.get("false_token_id"), own["true_token_id"]
             answers = tuple(token for token in ids if token is not None)
             is_chance = _is_sigmoid(general.get("activation_fn") or "Sigmoid")
             pooling = replace(pooling, answers=answers, has_template=True, normalizes=is_chance)
-        elif kind != "Transformer":
+        elif kind not in ("Transformer", "Dropout"):
             raise StartError(f"modules.json: the module {kind} is not implemented")
     return pooling
 
@@ -145,7 +212,7 @@ def _mode_in(own: Mapping[str, Any]) -> str:
 def _mode(name: Any) -> str:
     if str(name).lower() not in MODES:
         raise StartError(
-            f"pooling by {name} is not implemented, only by the last token or the mean"
+            f"pooling by {name} is not implemented, only by CLS, the mean or the last token"
         )
     return MODES[str(name).lower()]
 

@@ -198,7 +198,7 @@ def test_vllms_settings_for_a_reranker_and_for_any_model(tiny):
 @pytest.mark.parametrize(
     ("modules", "named"),
     [
-        ({"Pooling": {"pooling_mode_cls_token": True}}, "pooling by cls_token"),
+        ({"Pooling": {"pooling_mode_cls_token": True}}, "pooling by CLS"),
         ({"Pooling": {"pooling_mode": "mean"}, "Dense": {"bias": True}}, "module Dense"),
         ({"LogitScore": {"false_token_id": 1}}, "cannot read the sentence-transformers"),
     ],
