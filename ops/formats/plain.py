@@ -25,7 +25,7 @@ class PlainWeight(Weight):
         return torch.cat([x @ rows.float().T for rows in slices(self.tensor)], dim=1)
 
     def rows(self, ids: Tensor) -> Tensor:
-        return self.tensor[ids].float()
+        return self.tensor.index_select(0, ids).float()
 
     def for_kernels(self, kernels: Any) -> KernelWeight:
         tensor, streams = self.tensor, 3 if self.tensor.dtype == torch.bfloat16 else 4

@@ -44,7 +44,7 @@ def restore_rows(levels: Tensor, scales: Tensor, balance: Tensor) -> Tensor:
 def input_parts(outputs: int, inputs: int) -> list[slice]:
     """The runs of chunks that kernels sum separately: InputParts in csrc/matmul/row_blocks.h."""
     chunks = math.ceil(inputs / CHUNK)
-    count = min(chunks, math.ceil(64 / math.ceil(outputs / 32)))
+    count = min(max(1, chunks // 2), math.ceil(64 / math.ceil(outputs / 32)))
     return [slice(chunks * part // count, chunks * (part + 1) // count) for part in range(count)]
 
 

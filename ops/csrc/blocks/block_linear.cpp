@@ -256,7 +256,7 @@ class BlockMatrix : public Matrix {
           prefetch<64>(side + 3 * side_size + line);
         routines_[index]->read_scales(chunk.scales, side);
         chunk.x = x.inputs<int8_t>(at), chunk.terms = terms(x, at);
-        chunk.sums = {at > range.first || !is_first ? work : MatrixView{},
+        chunk.sums = {at > range.first || !is_first ? work : range.start,
                       at + 1 < range.end || !is_last ? work : result};
         chunk.groups = segment.groups_in(at), chunk.upper = side + segment.scale_bytes;
         chunk.codes = {codes_.next + segment.codes_at(panel, at), codes_.stride};

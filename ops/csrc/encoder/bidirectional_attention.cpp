@@ -108,7 +108,9 @@ class Attender {
     if (vectors % 2) use.template operator()<1>(vectors - 1);
   }
 
+  // Rows lie too far apart for the CPU to prefetch. This thread's next task is the next head.
   Floats features_at(const float* row, int64_t first) const {
+    __builtin_prefetch(row + p_.size + first, 0, 2);
     return load_some(row + std::min(first, p_.size), p_.size - first);
   }
 
@@ -204,9 +206,9 @@ class Attender {
       UNROLLED_FOR (int row = 0; row < kRows; row++)
         UNROLLED_FOR (int v = 0; v < Vectors; v++) {
           if (key + row >= count) return;
-          const Floats score = adds ? multiply_add(sums[row][v], scale,
-                                                   load(addends + v * kLanes - row))
-                                    : sums[row][v] * scale;
+          const Floats score =
+              adds ? multiply_add(sums[row][v], scale, load(addends + v * kLanes - row))
+                   : sums[row][v] * scale;
           scores[key + row][v] = score, largest[v] = max_of(largest[v], score);
         }
     }
@@ -220,7 +222,8 @@ class Attender {
       UNROLLED_FOR (int row = 0; row < kRows; row++)
         UNROLLED_FOR (int v = 0; v < Vectors; v++)
           sums[row][v] = results[row * Vectors + v] * decay[v];
-      multiply<Math>(sums, values_ + first_step * features_ + feature, 1, features_, weights, steps);
+      multiply<Math>(sums, values_ + first_step * features_ + feature, 1, features_, weights,
+                     steps);
       UNROLLED_FOR (int row = 0; row < kRows; row++)
         UNROLLED_FOR (int v = 0; v < Vectors; v++) results[row * Vectors + v] = sums[row][v];
     }
@@ -238,8 +241,10 @@ class Attender {
           square[i] = results[(at + i) * Vectors + v] * share;
         transpose(square);
         float* out = p_.out + ((span_.text_start + first) * p_.heads + head_) * p_.size + at;
-        for (int i = 0; i < std::min<int64_t>(kLanes, span_.end - first); i++)
+        for (int i = 0; i < std::min<int64_t>(kLanes, span_.end - first); i++) {
+          __builtin_prefetch(out + (i * p_.heads + 1) * p_.size, 1, 2);
           store_some(out + i * p_.heads * p_.size, square[i], p_.size - at);
+        }
       }
     }
   }
@@ -273,8 +278,9 @@ void bidirectional_attention(const Output& out, const Tensor& query, const Tenso
           "bidirectional_attention: shapes do not agree");
   const int32_t* start = checked_starts(starts, texts, tokens);
   const float* biases = has_bias ? bias.dense<float>() : nullptr;
-  const Problem problem{Rows(query), Rows(key), Rows(value), out.dense<float>(), biases, heads,
-                        kv_heads,    size,      reach,       window,             scale};
+  const Problem problem{Rows(query), Rows(key), Rows(value), out.dense<float>(),
+                        biases,      heads,     kv_heads,    size,
+                        reach,       window,    scale};
   std::vector<Span> spans;
   for (int64_t text = 0; text < texts; text++)
     for (int64_t length = start[text + 1] - start[text], at = 0; at < length; at += kSpanQueries)

@@ -22,15 +22,18 @@ class Results {
       return fill_by_parts(blocks, compute);
     parallel_for(blocks.count() * panels_, [&](uint32_t task) {
       const int64_t block = task / panels_, panel = task % panels_;
-      alignas(64) float sums[kMostBlockRows][kPanel];
+      alignas(64) float sums[kMostBlockRows][kPanel], bias[kPanel];
       // Where it can, the product writes the result itself, so that stores overlap with arithmetic.
-      const bool is_plain = (panel + 1) * kPanel <= outputs_ && !biases_;
-      const MatrixView result = result_at(blocks.first_row(block), panel), spare{sums[0], kPanel};
-      parts_.add_up(is_plain ? result : spare, blocks.height(block),
-                    [&](MatrixView target, MatrixView work, ChunkRange range) {
-                      compute(target, work, block, panel, range);
-                    });
-      if (!is_plain) finish(result, spare, blocks.height(block), panel);
+      const bool is_whole = (panel + 1) * kPanel <= outputs_;
+      const MatrixView result = result_at(blocks.first_row(block), panel);
+      const MatrixView total = is_whole ? result : MatrixView{sums[0], kPanel};
+      parts_.add_up(
+          total, blocks.height(block),
+          [&](MatrixView target, MatrixView work, ChunkRange range) {
+            compute(target, work, block, panel, range);
+          },
+          start_of(panel, bias));
+      if (!is_whole) finish(result, total, blocks.height(block), panel);
     });
   }
 
@@ -47,7 +50,9 @@ class Results {
       const auto partial = [&](int part) {
         return MatrixView{partials + (tile * parts + part) * size, kPanel};
       };
-      compute(partial(task % parts), partial(task % parts), block, panel, parts_[task % parts]);
+      alignas(64) float bias[kPanel];
+      const ChunkRange range = parts_.range(task % parts, start_of(panel, bias));
+      compute(partial(task % parts), partial(task % parts), block, panel, range);
       if (ended[tile].fetch_add(1, std::memory_order_acq_rel) + 1 < parts) return;
       for (uint32_t part = 1; part < parts; part++)
         InputParts::add(partial(0), partial(part), blocks.height(block));
@@ -59,14 +64,19 @@ class Results {
     return {values_ + row * outputs_ + panel * kPanel, outputs_};
   }
 
+  // The same for every row: the panel's biases, which it copies to `row`, or zeros.
+  MatrixView start_of(int64_t panel, float (&row)[kPanel]) const {
+    if (!biases_) return {};
+    for (int64_t i = 0, at = panel * kPanel; i < kPanel; i++, at++)
+      row[i] = at < outputs_ ? biases_[at] : 0;
+    return {row, 0};
+  }
+
   void finish(MatrixView result, MatrixView sums, int rows, int64_t panel) const {
     const int columns = std::min<int64_t>(kPanel, outputs_ - panel * kPanel);
     for (int row = 0; row < rows; row++)
-      for (int i = 0; i < columns; i += kLanes) {
-        Floats values = load(sums.at(row, i));
-        if (biases_) values += load_some(biases_ + panel * kPanel + i, columns - i);
-        store_some(result.at(row, i), values, columns - i);
-      }
+      for (int i = 0; i < columns; i += kLanes)
+        store_some(result.at(row, i), load(sums.at(row, i)), columns - i);
   }
 
   float* values_;

@@ -132,7 +132,7 @@ struct Packed {
     const int64_t first = range.first * kChunkSlices;
     Reader source = panel<Reader>(index, first);
     multiply(result, work, x + range.first * rows * kChunk, rows, source,
-             std::min(slices(), range.end * kChunkSlices) - first);
+             std::min(slices(), range.end * kChunkSlices) - first, range.start);
   }
 
   // Calls run.operator()<Reader>() with the type that reads these panels.

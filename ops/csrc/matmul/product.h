@@ -22,6 +22,11 @@ struct Sums {
   MatrixView source, target;
   Floats first(int row, int column) const { return load(source.at(row, column)); }
   void save(int row, int column, Floats sums) const { store(target.at(row, column), sums); }
+  // A tile's part of a row of the target, whose stores would else wait for memory.
+  ALWAYS_INLINE void prefetch(int row, int column) const {
+    UNROLLED_FOR (int i = 0; i < 2 * kLanes; i += 16)
+      __builtin_prefetch(target.at(row, column + i), 1);
+  }
 };
 
 // A block of sums that stays in registers.
@@ -127,6 +132,8 @@ __attribute__((noinline)) void multiply_tile(const auto& sums, int top, int left
                                              const Floats* micro_panel, int count,
                                              Streams<StreamCount> ahead, int ahead_step) {
   Tile<Math, Rows, 2> tile(sums, top, left);
+  if constexpr (requires { sums.prefetch(top, left); })
+    UNROLLED_FOR (int row = 0; row < Rows; row++) sums.prefetch(top + row, left);
   const auto take_slice = [&]() ALWAYS_INLINE {
     UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, x += tile.kStepInputs)
       tile.step(x, [&](int v) ALWAYS_INLINE { return MicroPanel::operand(micro_panel + v, step); });
@@ -217,21 +224,20 @@ ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Reader
 
 #ifdef CORELM_TILES
 template <class Reader>
-  requires std::is_same_v<typename Reader::Math, Bf16Math>
-ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Reader::Math::Input* x,
-                                         int rows, Reader& slices, int count) {
+requires std::is_same_v<typename Reader::Math, Bf16Math> ALWAYS_INLINE inline void multiply_chunk(
+    const auto& sums, const typename Reader::Math::Input* x, int rows, Reader& slices, int count) {
   multiply_on_tiles<kChunk>(sums, x, rows, slices, count);
 }
 #endif
 
 // result[rows][kPanel] = x, which is [chunk][rows][kChunk], times the next `count` slices.
-// `work` holds the partial sums between chunks.
+// The sums begin at `start`, and `work` holds them between chunks.
 template <class Reader>
 void multiply(MatrixView result, MatrixView work, const typename Reader::Math::Input* x, int rows,
-              Reader& slices, int count) {
+              Reader& slices, int count, MatrixView start = {}) {
   for (int done = 0; done < count; done += kChunkSlices, x += rows * kChunk)
-    multiply_chunk(Sums{done ? work : MatrixView{}, done + kChunkSlices < count ? work : result}, x,
-                   rows, slices, std::min(count - done, kChunkSlices));
+    multiply_chunk(Sums{done ? work : start, done + kChunkSlices < count ? work : result}, x, rows,
+                   slices, std::min(count - done, kChunkSlices));
 }
 
 template <class Input>

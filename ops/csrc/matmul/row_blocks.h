@@ -52,35 +52,39 @@ class RowBlocks {
 // The chunks of inputs from `first` to `end`.
 struct ChunkRange {
   int64_t first, end;
+  MatrixView start = {};  // what their sums start from
 
   // Where one of these chunks finds and leaves its sums.
   Sums sums(int64_t chunk, MatrixView work, MatrixView result) const {
-    return {chunk > first ? work : MatrixView{}, chunk + 1 < end ? work : result};
+    return {chunk > first ? work : start, chunk + 1 < end ? work : result};
   }
 };
 
 // A weight with few panels has its inputs cut into parts, so that even one row gives kLeastTasks
-// tasks. Each part is summed by itself, and the parts are added in order. The cuts depend only on
-// the weight's shape. `input_parts` in ops/formats/rounding.py makes the same ones.
+// tasks. Each part is summed by itself, and the parts are added in order. That adding would be felt
+// beside a single chunk, so a part has at least two. The cuts depend only on the weight's shape.
+// `input_parts` in ops/formats/rounding.py makes the same ones.
 class InputParts {
  public:
   static constexpr int64_t kLeastTasks = 64;
   InputParts(int64_t outputs, int64_t inputs)
       : chunks_(ceil_div(inputs, kChunk)),
-        count_(std::min<int64_t>(chunks_, ceil_div(kLeastTasks, ceil_div(outputs, kPanel)))) {}
+        count_(std::clamp<int64_t>(chunks_ / 2, 1,
+                                   ceil_div(kLeastTasks, ceil_div(outputs, kPanel)))) {}
 
   uint32_t count() const { return count_; }
-  ChunkRange operator[](uint32_t part) const {
-    if (count_ == 1) return {0, chunks_};
-    return {chunks_ * part / count_, chunks_ * (part + 1) / count_};
+  // The first part's sums begin at `start`.
+  ChunkRange range(uint32_t part, MatrixView start) const {
+    if (count_ == 1) return {0, chunks_, start};
+    return {chunks_ * part / count_, chunks_ * (part + 1) / count_, part ? MatrixView{} : start};
   }
 
-  // total[rows][kPanel] = the sum of compute(result, work, range) over all parts.
-  void add_up(MatrixView total, int rows, const auto& compute) const {
+  // total[rows][kPanel] = `start` plus the sum of compute(result, work, range) over all parts.
+  void add_up(MatrixView total, int rows, const auto& compute, MatrixView start = {}) const {
     alignas(64) float sums[kMostBlockRows][kPanel];
     const MatrixView work{sums[0], kPanel};
     for (uint32_t part = 0; part < count_; part++) {
-      compute(part ? work : total, work, (*this)[part]);
+      compute(part ? work : total, work, range(part, start));
       if (part) add(total, work, rows);
     }
   }

@@ -12,7 +12,7 @@ void multiply_on_tiles(const auto sums, const Bf16* x, int rows, Reader& source,
   TileSums tiles;
   const auto begin = [&](int top) ALWAYS_INLINE {
     tiles.set_rows(std::min(kMostRows, rows - top));
-    if (sums.source.stride)
+    if (sums.source.values != sums.source.zeros)
       tiles.load(sums.source.at(top, 0), sums.source.stride * sizeof(float));
     else
       tiles.clear();

@@ -8,7 +8,7 @@ namespace {
 Floats gelu(Floats x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
 
 // x times the normal distribution's integral, to 2e-7. The polynomial is the logarithm of its tail.
-Floats exact_gelu(Floats x) {
+ALWAYS_INLINE inline Floats exact_gelu(Floats x) {
   constexpr float kTail[] = {2.50333718e-05f, -0.000699159743f, 0.00785379474f, -0.0530703158f,
                              -0.459014054f,   -1.15112885f,     -0.999999547f};
   const Floats size = abs_of(x) < 6.f ? abs_of(x) : splat(6);
@@ -46,7 +46,8 @@ void activate_rows(const Output& out, const Tensor& x) {
     const float* values = inputs.read(row, spare);
     for (int64_t i = 0; i < width; i += kLanes) {
       fetch_ahead(values + i), fetch_ahead(results + row * width + i);
-      store_some(results + row * width + i, Activation(load_some(values + i, width - i)), width - i);
+      store_some(results + row * width + i, Activation(load_some(values + i, width - i)),
+                 width - i);
     }
   });
 }
