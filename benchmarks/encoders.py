@@ -34,10 +34,10 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
     parser.add_argument("--reranks", action="store_true")
-    parser.add_argument("--texts", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--texts", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    texts = mixed_texts(args.texts + 128)
+    texts = mixed_texts(args.texts + 32)
     every = [(QUERY, text) for text in texts] if args.reranks else texts
     inputs, calibration = every[: args.texts], every[args.texts :]
     kind = CrossEncoder if args.reranks else SentenceTransformer
@@ -80,9 +80,9 @@ def _ours(llm: LLM, reranks: bool, inputs: list[Any]) -> Any:
 def _best(
     name: str, encode: Callable[[int, list[Any]], Any], inputs: list[Any]
 ) -> dict[str, Encode]:
-    """A first run warms each shape up."""
     sized = {size: partial(encode, size) for size in BATCH_SIZES}
-    size = max(sized, key=lambda size: max(_speed(sized[size], inputs) for _ in range(2)))
+    sized[4](inputs)
+    size = max(sized, key=lambda size: _speed(sized[size], inputs))
     return {f"{name}, batches of {size}": sized[size]}
 
 

@@ -15,7 +15,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.util import find_spec
-from itertools import count, takewhile
 from pathlib import Path
 
 import httpx
@@ -33,20 +32,22 @@ def main() -> None:
     parser.add_argument("--serve", default=str(Path(sys.executable).with_name("serve")))
     args, log = parser.parse_args(), Path(tempfile.mkdtemp(), "log")
     alone = f"{args.serve} {args.chat} --enforce-eager --port {{port}}"
+    alone += " --cache-dir none --no-enable-prefix-caching"
     with running(alone, log) as (base, group), httpx.Client(base_url=base) as client:
-        _first_token(client, 0)
+        _first_token(client)
         before = memory_mib(group)
     together = f"{alone} --pooling-model {args.embedder} {args.reranker}"
     with running(together, log) as (base, group), httpx.Client(base_url=base) as client:
         chat = partial(_first_token, client)
-        chat(0)
+        chat()
         figures = {"added MiB": memory_mib(group) - before}
         query = _in_ms(lambda: client.post("/v1/embeddings", json={"input": QUERY}).json())
         figures["query ms"], texts = statistics.median(query), mixed_texts(2048)
-        idle = [chat(number) for number in range(1, 31)]
+        idle = [chat() for _ in range(30)]
         with ProcessPoolExecutor(1) as indexer:
+            indexer.submit(_index, base, texts[:1]).result()  # starting a client takes a core
             index = indexer.submit(_index, base, texts)
-            busy = [chat(number) for number in takewhile(lambda _: not index.done(), count(100))]
+            busy = [chat() for _ in iter(index.done, True)]
             index.result()
         call(
             f"{base}/rerank", {"query": QUERY, "documents": texts[:100], "max_tokens_per_doc": 512}
@@ -67,12 +68,12 @@ def _index(base: str, texts: list[str]) -> None:
     httpx.post(f"{base}/v1/embeddings", json=body, timeout=600).raise_for_status()
 
 
-def _first_token(client: httpx.Client, number: int) -> float:
-    """In ms. The salt keeps it from the prefix cache."""
+def _first_token(client: httpx.Client) -> float:
+    """In ms."""
     time.sleep(PAUSE_SECONDS)
     body = {"messages": [{"role": "user", "content": QUERY}], "max_tokens": 1}
     start = time.perf_counter()
-    client.post("/v1/chat/completions", json=body | {"cache_salt": str(number)}).raise_for_status()
+    client.post("/v1/chat/completions", json=body).raise_for_status()
     return 1e3 * (time.perf_counter() - start)
 
 

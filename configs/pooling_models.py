@@ -23,7 +23,8 @@ EXAMPLE = '{"model": "intfloat/e5-small-v2", "served_model_name": "embed", "quan
 
 
 def pooling_models(settings: EngineConfig) -> list[EngineConfig]:
-    shared = {name: getattr(settings, name) for name in SHARED} | {"pooler_config": {}}
+    shared: dict[str, Any] = {name: getattr(settings, name) for name in SHARED}
+    shared["pooler_config"] = {}
     given = settings.pooling_model
     listed = [given] if isinstance(given, str | Mapping) else given
     models = [EngineConfig(**shared | _own(each)) for each in listed]

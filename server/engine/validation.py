@@ -45,8 +45,6 @@ class RequestValidator:
         form: ReplyForm = PLAIN_TEXT,
     ) -> EngineRequest:
         """A `grammar` replaces the params' structured_outputs."""
-        if not self.has_head:
-            raise RequestError("this checkpoint has no head to generate with: ask for embeddings")
         room = self.max_len - (params.max_tokens != 0)
         if keep := params.truncate_prompt_tokens:
             if keep == -1:

@@ -194,6 +194,7 @@ class LLM:
     def _generate(
         self, batch: list[str | list[int]], params: Params, use_tqdm: Progress, form: ReplyForm
     ) -> list[RequestOutput]:
+        choose_model(self._engine, None, "generate")
         adds_special = form is PLAIN_TEXT  # a template adds its own
         params = params or self.get_default_sampling_params()
         each = [params] * len(batch) if isinstance(params, SamplingParams) else params

@@ -51,6 +51,9 @@ class Reply(Response):
     def whole(self, events: list[Event]) -> Json:
         raise NotImplementedError
 
+    def whole_response(self, events: list[Event]) -> Response:
+        return json_response(self.whole(events))
+
     def opening(self) -> Iterable[Json]:
         return ()
 
@@ -115,7 +118,7 @@ class Reply(Response):
 
         if error := await self._generate(keep):
             return ErrorResponse(error)
-        return await asyncio.to_thread(lambda: json_response(self.whole(events)))
+        return await asyncio.to_thread(self.whole_response, events)
 
     async def _stream(self, stream: EventStream, ticket: Ticket) -> None:
         async def write(event: Event) -> None:

@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+from fastapi import Response
 from pydantic import Field
+from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from corelm.server.api.http.body_limits import MAX_VALUES
+from corelm.server.api.http.json_response import json_response
 from corelm.server.api.http.reply import Reply
 from corelm.server.api.http.service import Service
 from corelm.server.engine.choice import Job
@@ -74,6 +78,16 @@ class PoolingReply(Reply):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["state"]["ticket"].charge(self._bytes)
         await super().__call__(scope, receive, send)
+
+    def whole_response(self, events: list[Event]) -> Response:
+        """Encodes one item at a time. All at once would hold the GIL, and so stop every chat."""
+        self.first_event_time = self.last_event_time  # for the log: only now are all inputs read
+        body = self.whole(events)
+        if "data" not in body:
+            return json_response(body)
+        items = b",".join(to_json(item, fallback=np.ndarray.tolist) for item in body.pop("data"))
+        text = b'{"data":[%b],%b' % (items, bytes(json_response(body).body)[1:])
+        return Response(text, media_type="application/json")
 
     def whole(self, events: list[Event]) -> Json:
         tokens = self.prompt_tokens

@@ -17,7 +17,7 @@ from corelm.server.schema import Json, TokenIds
 
 router = APIRouter()
 
-JSON_BYTES = {"float": 80, "base64": 16}  # of a number, as an object and as text
+JSON_BYTES = {"float": 64, "base64": 24}  # of a number as text, which is copied twice
 
 
 def _texts(given: Any) -> Any:
@@ -111,7 +111,7 @@ def create_embeddings(body: EmbeddingBody, service: ServiceArg) -> Response:
     )
 
     def encoded(row: Any) -> Any:
-        return row.tolist() if body.encoding_format == "float" else base64.b64encode(row).decode()
+        return row if body.encoding_format == "float" else base64.b64encode(row).decode()
 
     def fields(vectors: Vector) -> Json:
         rows = enumerate(map(encoded, vectors.astype("<f4")))

@@ -35,6 +35,7 @@ from corelm.server.engine.validation import RequestValidator
 logger = logging.getLogger(__name__)
 
 STEP_SECONDS = 0.002  # a step ends with the first layer that passes this
+NARROW = 512  # below this width, twice the tokens fit in the CPU's caches
 DECODERS_SETTINGS = ("speculative_config", "prefix_cache_dir", "kv_cache_memory_bytes")
 
 
@@ -50,8 +51,9 @@ class EncoderEngine:
             raise StartError(f"an encoder has no use for --{name.replace('_', '-')}: leave it out")
         self.settings, self.prepared = (settings := with_pooling_overrides(settings)), prepared
         threads = plan_threads(settings.threads, Machine(), may_pin)
-        self._batch_tokens = settings.step_tokens(threads.size)
         plan = plan_encoder(settings, prepared)
+        is_narrow = plan.config.hidden_size < NARROW and not settings.max_num_batched_tokens
+        self._batch_tokens = settings.step_tokens(threads.size) * (2 if is_narrow else 1)
         pooling = read_encoder_pooling(plan, settings.pooler_config)
         length = settings.max_model_len or min(plan.cache.max_len, pooling.max_len or 1 << 30)
         classifies = pooling.is_cross_encoder and not pooling.modules
@@ -67,7 +69,9 @@ class EncoderEngine:
             backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         if pooling.is_cross_encoder and plan.width != 1:
             raise StartError(f"a reranker has one label, and this classifier has {plan.width}")
-        self.pooler = Pooler(replace(pooling, max_len=length), self.validator, plan.width)
+        self.pooler = Pooler(
+            replace(pooling, max_len=length), self.validator, plan.width, threads.size
+        )
         with torch.inference_mode():
             ops = check_or_recall(plan, partial(sound_ops, check=check_encoder))
             self.model = load_encoder(replace(plan, ops=ops))
@@ -139,6 +143,4 @@ class EncoderEngine:
                 self._waiting[request] = choices
             self._batch.append((request, choice))
             room -= len(request.prompts[choice])
-            yield Text(
-                request.prompts[choice], request.token_types[choice] if request.token_types else ()
-            )
+            yield Text(request.prompts[choice], request.token_types[choice])

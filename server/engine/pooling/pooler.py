@@ -1,10 +1,8 @@
 """Makes the engine's requests for embeddings and scores, and finishes their vectors."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +11,12 @@ import torch
 from corelm.configs.engine import EngineConfig
 from corelm.configs.errors import RequestError, StartError, first_line
 from corelm.configs.sampling import SamplingParams
+from corelm.model.encoders.base import Text
 from corelm.model.layers import CausalLM
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.runner import Runner
 from corelm.ops.scaling import ScaledRMSNorm
+from corelm.server.engine.pooling.in_threads import in_threads
 from corelm.server.engine.pooling.prompts import Input, PromptFitter, Truncation
 from corelm.server.engine.pooling.sequence import (
     PoolingRequest,
@@ -31,6 +31,7 @@ from corelm.server.text.jinja import apply_template
 
 logger = logging.getLogger(__name__)
 
+MOST_TOKENIZERS = 8  # threads for one request; a small encoder reads as fast as they tokenize
 SIDES = ("query",), ("document", "passage", "corpus")  # the names of their prompts
 
 
@@ -42,8 +43,11 @@ class Task(NamedTuple):
 class Pooler:
     """Safe to use from any thread. `most_tokens` bounds the sum of a task's prompts."""
 
-    def __init__(self, pooling: Pooling, validator: RequestValidator, width: int) -> None:
+    def __init__(
+        self, pooling: Pooling, validator: RequestValidator, width: int, threads: int = 1
+    ) -> None:
         self.pooling, self.validator, self.width = pooling, validator, width
+        self._threads = min(threads, MOST_TOKENIZERS)
         self.max_len = min(validator.max_len, pooling.max_len or validator.max_len)
         self._factor, self._direction = 1.0, np.ones(1)  # an encoder's; `start` sets a decoder's
         self._answer_ids = [*map(self._answer_id, pooling.answers)]
@@ -92,7 +96,7 @@ class Pooler:
         if prompt_name and not all(isinstance(given, str) for given in inputs):
             raise RequestError("prompt_name needs text, not token ids", "prompt_name")
         lead, fitter = self._prompt(prompt_name), self._fitter(truncation)
-        prompts = (self._encode(fitter, lead, given, adds_special) for given in inputs)
+        prompts = [partial(self._encode, fitter, lead, given, adds_special) for given in inputs]
         request = self._request(prompts, cache_salt, most_tokens)
 
         def result() -> Vector:
@@ -123,12 +127,14 @@ class Pooler:
             raise RequestError("no template takes instruction: put it in the query", "instruction")
         if not pooling.reranks:
             leads = (next((n for n in names if n in pooling.prompts), None) for names in SIDES)
-            fitters, texts = (
-                (self._fitter(truncation), fitter),
-                (queries, map(fitter.shortened, documents)),
-            )
-            sides = zip(fitters, map(self._prompt, leads), texts, strict=True)
-            encoded = (self._encode(own, lead, t, True) for own, lead, side in sides for t in side)
+            query_lead, lead = map(self._prompt, leads)
+            encode_query = partial(self._encode, self._fitter(truncation), query_lead)
+
+            def encode_document(text: str) -> Text:
+                return self._encode(fitter, lead, fitter.shortened(text))
+
+            encoded = [partial(encode_query, text) for text in queries]
+            encoded += [partial(encode_document, text) for text in documents]
             request = self._request(encoded, cache_salt, most_tokens)
             return Task(request, partial(_cosines, request, len(queries), pooling.dimensions))
 
@@ -138,15 +144,17 @@ class Pooler:
                 return self._render(template, system, query=query, document=document)
             return query + document
 
+        query_encoding = lru_cache(1)(fitter.encoding)
+
+        def encode_pair(query: str, text: str) -> Text:
+            if not pooling.is_cross_encoder:
+                whole = partial(join, query)
+                return Text(fitter.pair(whole, fitter.shortened(text), not has_template))
+            pair = fitter.typed_pair(query_encoding(pooling.default_prompt + query), text)
+            return Text(pair.ids, pair.type_ids if fitter.tokenizer.spec.gives_token_types else ())
+
         pairs = zip([*queries] * (len(documents) // len(queries)), documents, strict=True)
-        if pooling.is_cross_encoder:
-            request = self._typed_request(fitter, pairs, most_tokens)
-        else:
-            prompts = (
-                fitter.pair(partial(join, query), fitter.shortened(text), not has_template)
-                for query, text in pairs
-            )
-            request = self._request(prompts, cache_salt, most_tokens)
+        request = self._request([partial(encode_pair, *p) for p in pairs], cache_salt, most_tokens)
 
         def result() -> Vector:
             logits = (_vectors(request) * self._direction).sum(axis=1)
@@ -154,19 +162,6 @@ class Pooler:
             return np.exp(-np.logaddexp(0, -logits)) if is_chance else logits
 
         return Task(request, result)
-
-    def _typed_request(
-        self, fitter: PromptFitter, pairs: Iterable[tuple[str, str]], most_tokens: float
-    ) -> PoolingRequest:
-        types: list[list[int]] = []
-        encode_query = lru_cache(1)(fitter.encoding)
-
-        def prompt(query: str, document: str) -> list[int]:
-            pair = fitter.typed_pair(encode_query(self.pooling.default_prompt + query), document)
-            types.append(pair.type_ids if self.validator.tokenizer.spec.gives_token_types else [])
-            return list(pair.ids)
-
-        return replace(self._request(starmap(prompt, pairs), None, most_tokens), token_types=types)
 
     def _fitter(self, truncation: Truncation) -> PromptFitter:
         return PromptFitter(self.validator.tokenizer, self.max_len, truncation)
@@ -186,15 +181,16 @@ class Pooler:
         return prompt
 
     def _encode(
-        self, fitter: PromptFitter, lead: str, given: Input, adds_special: bool
-    ) -> list[int]:
+        self, fitter: PromptFitter, lead: str, given: Input, adds_special: bool = True
+    ) -> Text:
         if not given:
-            return []
+            return Text([])
         if not isinstance(given, str):
-            return fitter.single(given, adds_special)
+            self.validator.check_ids("input", given)
+            return Text(fitter.single(given, adds_special))
         if self.pooling.has_template:
-            return fitter.pair(lambda text: self._render(None, lead, user=text), given, False)
-        return fitter.single(lead + given, adds_special)
+            return Text(fitter.pair(lambda text: self._render(None, lead, user=text), given, False))
+        return Text(fitter.single(lead + given, adds_special))
 
     def _render(self, template: str | None, system: str, **texts: str) -> str:
         """`texts` are by role."""
@@ -213,24 +209,28 @@ class Pooler:
         return prompt
 
     def _request(
-        self, prompts: Iterable[list[int]], cache_salt: str | None, most_tokens: float
+        self, encoders: Sequence[Callable[[], Text]], cache_salt: str | None, most_tokens: float
     ) -> PoolingRequest:
-        kept: list[list[int]] = []
+        kept: list[Text] = []
         total = 0
         try:
-            for prompt in prompts:
-                if not prompt:
+            for text in in_threads(encoders, self._threads):
+                if not text.token_ids:
                     raise RequestError("it is empty: send at least one token", "input")
-                if (total := total + len(prompt)) > most_tokens:
+                if (total := total + len(text.token_ids)) > most_tokens:
                     raise RequestError(f"{most_tokens} tokens in all are passed: split", "input")
-                self.validator.check_ids("input", prompt)
-                kept.append(prompt)
+                self.validator.check_ids("input", [max(text.token_ids)])
+                kept.append(text)
         except RequestError as error:
             raise RequestError(f"input {len(kept)}: {error}", error.param) from error
-        averages = self.pooling.mode == "mean" and not self.pooling.answers
-        params = SamplingParams(max_tokens=0)
         return PoolingRequest(
-            kept, params, cache_salt, sequence_class=PoolingSequence, pooler=self, averages=averages
+            [[*text.token_ids] for text in kept],
+            SamplingParams(max_tokens=0),
+            cache_salt,
+            sequence_class=PoolingSequence,
+            pooler=self,
+            token_types=[text.token_types for text in kept],
+            averages=self.pooling.mode == "mean" and not self.pooling.answers,
         )
 
     def _answer_id(self, answer: int | str) -> int:

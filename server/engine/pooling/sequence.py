@@ -21,7 +21,7 @@ NOT_FINITE = "the model's hidden states are not finite: its weights may be damag
 @dataclass(frozen=True, eq=False)
 class PoolingRequest(EngineRequest):
     pooler: object = None  # that made it, by which its engine is found
-    token_types: list[list[int]] = field(default_factory=list)  # of a cross-encoder's prompts
+    token_types: Sequence[Sequence[int]] = ()  # of each prompt; only a cross-encoder has any
     averages: bool = False  # over all tokens, in place of taking the last
     vectors: dict[int, Vector] = field(default_factory=dict)  # by prompt, as the engine ends them
 
