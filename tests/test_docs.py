@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -20,6 +21,7 @@ from corelm.server.cli import main, vllm_flags
 from corelm.server.cli.flags import engine_config, parse_flags
 from corelm.server.cli.serve import api_config, serve_parser
 from tests.checkpoints import write_tiny
+from tests.encoders import write_cross_encoder, write_encoder
 from tests.servers import threaded_server, user
 
 
@@ -41,8 +43,12 @@ SOURCE = "\n".join(
 )
 MODELS = (
     "Qwen/Qwen3-0.6B Qwen/Qwen3-Embedding-0.6B HuggingFaceTB/SmolLM2-135M-Instruct "
-    "HuggingFaceTB/SmolLM2-360M-Instruct"
+    "HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM2-1.7B-Instruct"
 )
+ENCODERS = {
+    "sentence-transformers/all-MiniLM-L6-v2": write_encoder,
+    "cross-encoder/ms-marco-MiniLM-L6-v2": write_cross_encoder,
+}
 SMALLER = {"quantize": ["--tokens", "1K"], "bench": ["--context", "99", "--clients", "2"]}
 
 
@@ -58,9 +64,10 @@ def stand_in(tmp_path_factory):
 @pytest.fixture
 def workplace(stand_in, tmp_path, monkeypatch):
     """A folder and a hub cache in which every model that the docs name is a tiny one."""
-    for name in MODELS.split():
+    for name in [*MODELS.split(), *ENCODERS]:
         repository = tmp_path / "hub" / f"models--{name.replace('/', '--')}"
-        folder = shutil.copytree(stand_in, repository / "snapshots" / ("a" * 40))
+        folder = repository / "snapshots" / ("a" * 40)
+        ENCODERS.get(name, partial(shutil.copytree, stand_in))(folder)
         (repository / "refs").mkdir()
         (repository / "refs/main").write_text("a" * 40)
         if "Embedding" in name:
@@ -98,7 +105,10 @@ def test_commands_run(page, workplace, monkeypatch):
             if program == "serve":
                 running.close()
                 client = running.enter_context(serve(words))
-                client.complete(prompt="a", max_tokens=1)
+                if client.worker.engine.validator.has_head:
+                    client.complete(prompt="a", max_tokens=1)
+                else:
+                    client.ok("/v1/embeddings", input="a")
             elif program == "curl":
                 words = [word.replace(":8000", f":{client.port}") for word in words]
                 subprocess.run(["curl", "--fail-with-body", "--silent", *words], check=True)
