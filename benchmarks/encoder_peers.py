@@ -24,7 +24,7 @@ Run = Callable[[list[Batch]], list[Any]]
 class Pooled(torch.nn.Module):
     """The mean of the hidden states, or a cross-encoder's logit."""
 
-    def __init__(self, name: str, reranks: bool, attention: str) -> None:
+    def __init__(self, name: str, reranks: bool, attention: str | None) -> None:
         super().__init__()
         kind = AutoModelForSequenceClassification if reranks else AutoModel
         self.model, self.reranks = (
@@ -43,7 +43,7 @@ def export(name: str, reranks: bool, calibration: list[Batch], folder: Path) -> 
         key for key in ("input_ids", "attention_mask", "token_type_ids") if key in calibration[0]
     ]
     example = {key: torch.tensor(calibration[0][key]) for key in names}
-    model = openvino.convert_model(Pooled(name, reranks, "sdpa").eval(), example_input=example)
+    model = openvino.convert_model(Pooled(name, reranks, None).eval(), example_input=example)
     openvino.save_model(model, folder / "plain.xml", compress_to_fp16=False)
     int8 = nncf.quantize(model, nncf.Dataset(calibration), model_type=nncf.ModelType.TRANSFORMER)
     openvino.save_model(int8, folder / "int8.xml", compress_to_fp16=False)

@@ -25,6 +25,7 @@ CHECKPOINT_METHODS = {
     **dict.fromkeys(("compressed-tensors", "compressed_tensors"), ("compressed-tensors",)),
     **dict.fromkeys(("fp8", "fbgemm_fp8"), ("fp8",)),
     "gguf": ("gguf",),
+    "mxfp4": ("mxfp4",),
 }
 
 

@@ -55,10 +55,14 @@ class CausalLM(Layer):
     harmless_keys: ClassVar[set[str]] = set()
     layer_types: ClassVar[set[str]] = {"full_attention", "sliding_attention"}
     tensor_prefixes: ClassVar[tuple[str, ...]] = ("model",)  # the first that a checkpoint has
-    skipped_tensors: ClassVar[tuple[str, ...]] = ()  # by the start of their names
+    skipped_tensors: tuple[str, ...] = ()  # by the start of their names
 
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
         raise NotImplementedError
+
+    @classmethod
+    def adapt_config(cls, source: Any) -> None:
+        """Gives transformers' config the usual keys, if this family has others."""
 
     def forward(self, token_ids: Tensor, layout: BatchLayout, rows: Tensor) -> Tensor:
         """The final hidden states of `rows`, ready for the head."""

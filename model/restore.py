@@ -11,12 +11,13 @@ import torch
 
 from corelm.configs.ops import OpConfig
 from corelm.model.layers import CausalLM, Stream
-from corelm.model.load.loader import load_model
+from corelm.model.load.loader import Loader, load_model
 from corelm.model.load.memory import allocate_cache
 from corelm.model.load.plan import ModelPlan
 from corelm.model.prepared.identity import boot_id
 from corelm.model.run.compile import CodeMismatchError, compile_layers, load_layers
 from corelm.ops.layer import KVSpec, Layer
+from corelm.ops.per_layer import MappedEmbedding
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def compiled_layers(model: CausalLM, plan: ModelPlan) -> Callable[..., Stream]:
 
 def _has_weights(layer: Layer) -> bool:
     """Any other is loaded afresh: RoPE's table, for one, depends on the context's length."""
-    return bool(layer.parameters or layer.sparse_weights)
+    return bool(layer.parameters or layer.sparse_weights) and not isinstance(layer, MappedEmbedding)
 
 
 def _state(layer: Layer, declared: State) -> State:
@@ -83,6 +84,8 @@ def _restore(layer: Layer, state: State, plan: ModelPlan) -> None:
     balance = state.pop("cache", None)
     if _has_weights(layer):
         vars(layer).update(state)
+    elif isinstance(layer, MappedEmbedding):
+        Loader(plan).bind(layer)
     else:
         layer.load()
     allocate_cache(layer, plan.cache, plan.kv_dtype)

@@ -24,6 +24,7 @@ class PagedAttention(CustomOp):
 
     kernel_in_both_modes = True
     cache: KVCache
+    sinks = torch.empty(0)  # ops/attention_variants.py has a layer with some, and one without keys
 
     def __init__(
         self,
@@ -58,7 +59,7 @@ class PagedAttention(CustomOp):
         own, tables = self.cache.window_table, layout.block_tables
         tables = own[tables] if len(own) else tables
         sequences = [(rows, tables[index]) for index, rows in layout.sequences()]
-        for rows, table in sequences:
+        for rows, table in sequences if len(key) else ():
             positions = layout.positions[rows]
             new = torch.stack([key[rows], value[rows]], dim=2)
             self.cache.store(table[positions // BLOCK_SIZE], positions % BLOCK_SIZE, new)
@@ -74,9 +75,12 @@ class PagedAttention(CustomOp):
         out = self.kernels.empty(query.shape[0], query.shape[1] * query.shape[2])
         cache = self.cache.data, self.cache.scales, self.cache.balance
         places = layout.positions, layout.starts, layout.block_tables
-        options = self.cache.window_table, self.scale, self.window
+        options = self.cache.window_table, self.sinks, self.scale, self.window
         self.kernels.paged_attention(out, *cache, query, key, value, *places, *options)
         return out
+
+    def softmax(self, scores: Tensor) -> Tensor:  # [kv_heads, group, tokens, past]
+        return scores.softmax(dim=-1)
 
     def _attend(self, query: Tensor, blocks: Tensor, past: Tensor, is_hidden: Tensor) -> Tensor:
         cache: Any = self.cache
@@ -85,7 +89,7 @@ class PagedAttention(CustomOp):
         groups = query.unflatten(1, (keys.shape[1], -1))
         groups = cache.round_queries(groups) if self.rounds_to_bytes else groups
         scores = torch.einsum("thgd,phd->hgtp", groups, keys) * self.scale
-        weights = scores.masked_fill(is_hidden, -math.inf).softmax(dim=-1)
+        weights = self.softmax(scores.masked_fill(is_hidden, -math.inf))
         weights = cache.round_weights(weights, blocks, past) if self.rounds_to_bytes else weights
         # Zero times NaN is NaN, which a hidden token must not pass to those that do not see it.
         out = torch.einsum("hgtp,phd->thgd", weights, values.nan_to_num(0, 0, 0))

@@ -9,6 +9,7 @@ from torch import Tensor
 from corelm.configs.ops import OpConfig
 from corelm.ops.activation import silu
 from corelm.ops.custom_op import CustomOp
+from corelm.ops.gates import gelu
 from corelm.ops.layer import owned_float32
 from corelm.ops.layout import BatchLayout
 from corelm.ops.norms import Normed, normalize
@@ -17,7 +18,7 @@ ABSENT = torch.empty(0)
 # In the order of csrc/pointwise/activation.cpp.
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": lambda x: x * torch.erfc(x * -(0.5**0.5)) / 2,
-    "gelu_pytorch_tanh": lambda x: x * torch.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)),
+    "gelu_pytorch_tanh": gelu,
     "relu": torch.relu,
     "silu": silu,
     "tanh": torch.tanh,

@@ -9,13 +9,18 @@ from corelm.ops.custom_op import CustomOp
 from corelm.ops.norms import normalize
 
 
+def gelu(x: Tensor) -> Tensor:
+    """With the usual approximation by tanh."""
+    return x / (1 + (-1.5957691216 * (x + 0.044715 * x * x * x)).exp())
+
+
 @CustomOp.register("gelu_and_mul")
 class GeluAndMul(SiluAndMul):
-    """gelu(gate) * up, with GELU's usual approximation by tanh."""
+    """gelu(gate) * up."""
 
     def forward_native(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
-        return gate / (1 + (-1.5957691216 * (gate + 0.044715 * gate * gate * gate)).exp()) * up
+        return gelu(gate) * up
 
     def forward_cpu(self, x: Tensor) -> Tensor:
         out = self.kernels.empty(x.shape[0], x.shape[1] // 2)

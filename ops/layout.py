@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
 class BatchLayout(NamedTuple):
-    """Where the rows of a flat batch belong. All int32."""
+    """Where the rows of a flat batch belong. All int32, but for the last."""
 
     positions: Tensor  # [tokens], consecutive within a sequence
     starts: Tensor  # [sequences + 1], each sequence's first row, then the number of rows
@@ -16,6 +17,7 @@ class BatchLayout(NamedTuple):
     slots: Tensor  # [sequences, 2], where a recurrent state is read, and where it is left
     snapshots: Tensor  # [tokens], a slot that gets a copy of the state after this token, or -1
     text_lengths: Tensor  # [tokens], of each one's whole text so far, which LongRoPE depends on
+    token_inputs: Tensor = torch.empty(0)  # what a family hands to every layer, for each token
 
     def sequences(self) -> Iterator[tuple[int, slice]]:
         """The index and rows of each sequence that has any."""

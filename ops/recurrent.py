@@ -45,26 +45,34 @@ class Recurrence(CustomOp):
 
 @CustomOp.register("causal_conv1d")
 class CausalConv1d(Recurrence):
-    """SiLU of each channel's convolution with its last inputs."""
+    """Each channel's convolution with its last inputs, and SiLU of that if it `activates`."""
 
-    def __init__(self, ops: OpConfig, channels: int, taps: int) -> None:
+    def __init__(
+        self, ops: OpConfig, channels: int, taps: int, bias: bool = False, activates: bool = True
+    ) -> None:
         super().__init__(ops)
         self.declare("weight", channels, 1, taps)
+        if bias:
+            self.declare("bias", channels)
+        self.activates = activates
         self.cache_spec = StateSpec((taps - 1, channels))
 
-    def load(self, weight: Tensor) -> None:
+    def load(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.weight = owned_float32(weight[:, 0].T).contiguous()  # [taps, channels]
+        self.bias = torch.zeros(len(weight)) if bias is None else owned_float32(bias)
 
     def forward_native(self, x: Tensor, layout: BatchLayout) -> Tensor:  # [tokens, channels]
         def step(row: int, state: Tensor) -> tuple[Tensor, Tensor]:
             window = torch.cat([state, x[row, None]])
-            return silu((window * self.weight).sum(dim=0)), window[1:]
+            total = (window * self.weight).sum(dim=0) + self.bias
+            return silu(total) if self.activates else total, window[1:]
 
         return self._scan(x.new_empty(x.shape), layout, step)
 
     def forward_cpu(self, x: Tensor, layout: BatchLayout) -> Tensor:
         out = self.kernels.empty(x.shape)
-        self.kernels.causal_conv1d(out, self.cache, x, self.weight, *self._places(layout))
+        rule = self.weight, self.bias, self.activates
+        self.kernels.causal_conv1d(out, self.cache, x, *rule, *self._places(layout))
         return out
 
 

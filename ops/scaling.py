@@ -1,9 +1,12 @@
 """Layers for families that multiply by a constant, or store a norm's weight in another way."""
 
+import torch
 from torch import Tensor
 
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
+from corelm.ops.elementwise import Multiply
+from corelm.ops.layer import Layer
 from corelm.ops.norms import RMSNorm
 from corelm.ops.vocabulary import Embedding
 
@@ -47,3 +50,25 @@ class GemmaRMSNorm(RMSNorm):
 
     def load(self, weight: Tensor) -> None:
         self.weight = 1 + weight.float()
+
+
+class UnitRMSNorm(RMSNorm):
+    """It has no weight."""
+
+    def __init__(self, ops: OpConfig, width: int, eps: float) -> None:
+        super().__init__(ops, width, eps)
+        self.parameters, self.weight = (), torch.ones(width)
+
+
+class LearnedScale(Layer):
+    """Multiplies by one number from the checkpoint."""
+
+    def __init__(self, ops: OpConfig, width: int, name: str) -> None:
+        self.declare("factor", 1, name=name)
+        self.multiply, self.width = Multiply(ops), width
+
+    def load(self, factor: Tensor) -> None:
+        self.factors = factor.float().repeat(self.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x, self.factors.expand(x.shape))

@@ -63,6 +63,35 @@ OWN_SIZES = {
     "phi3": {"pad_token_id": 0},
     "smollm3": {"pad_token_id": 0, "no_rope_layer_interval": 2},
     "qwen3_moe": EXPERTS,
+    "granitemoe": {"num_local_experts": 7, "num_experts_per_tok": 3, "attention_multiplier": 0.2},
+    "olmo3": {"sliding_window": 45, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_oss": {
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "head_dim": 14,
+        "sliding_window": 37,
+    },
+    "lfm2": {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 7},
+    "lfm2_moe": EXPERTS | {"num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
+    "lfm3": {"num_hidden_layers": 5, "head_dim": 12, "sliding_window": 40, "pad_token_id": 0},
+    "ministral3": {"head_dim": 10},
+    "gemma4_text": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "head_dim": 16,
+        "global_head_dim": 40,
+        "sliding_window": 50,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 4.0,
+    },
+}
+OWN_SIZES["granitemoehybrid"] = OWN_SIZES["granitemoe"] | {
+    "layer_types": ["attention"] * 2,
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 21,
+    "mamba_n_heads": 4,
 }
 OWN_SIZES["qwen3_5_moe_text"] = (
     OWN_SIZES["qwen3_5_text"]
@@ -110,6 +139,13 @@ def randomized(model, spread=0.2):
         weight.data = torch.randn_like(weight) * spread + weight.data * ("norm" in name)
         if name.endswith("A_log"):  # from heads that forget at once to heads that remember
             weight.data = torch.linspace(-6, 2, len(weight))
+        if name.endswith(("sinks", "router.scale", "per_expert_scale")):
+            weight.data = weight.data * 2 + 1
+        if name.endswith("k_norm.weight") and model.config.model_type == "gemma4_text":
+            weight.data /= len(weight) ** 0.5  # Gemma 4 has no other scale on its scores
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "expert_bias")):
+            buffer += torch.randn_like(buffer) * 0.1
     return model
 
 

@@ -77,7 +77,11 @@ def diagnose(
     rows = sum(step[0].wanted for step in steps)
     reference = _transformers_logits(plan, settings, torch.float32, prompt, rows)
     divergence = math.inf
-    allowed = ALLOWED_IF_INPUTS_ARE_ROUNDED if plan.source.quantization else ALLOWED_DIVERGENCE
+    allowed = (
+        ALLOWED_IF_INPUTS_ARE_ROUNDED
+        if plan.source.quantization or plan.source.expert_bits
+        else ALLOWED_DIVERGENCE
+    )
     if plan.quantization:
         allowed = QUANTIZATIONS[plan.quantization].most_divergence
     if not any(comparison.raised for comparison in comparisons):
@@ -142,7 +146,7 @@ def _load_restored_weights(theirs: Any, plan: ModelPlan) -> None:
     """transformers cannot read these files, so it gets the weights that they stand for."""
     tables = Loader(plan).read_tables(plan.declare())
     table_weights = [torch.nn.Parameter(_restored(t).to(theirs.dtype), False) for t in tables]
-    for name, parameter in theirs.model.named_parameters():
+    for name, parameter in theirs.model.state_dict().items():
         if name != "embed_tokens.weight":
             parameter.data.copy_(_restored_tensor(plan, plan.prefix + name, parameter.shape))
     theirs.model.embed_tokens.weight, theirs.lm_head.weight = table_weights[0], table_weights[-1]
@@ -153,9 +157,15 @@ def _restored_tensor(plan: ModelPlan, name: str, shape: torch.Size) -> Tensor:
     if kind in STACKED_EXPERTS:
         hidden = plan.config.hidden_size
         sizes = shape[0], shape[2] if kind == "down_proj" else shape[1] // 2, hidden
+        is_turned = plan.config.source.model_type == "gpt_oss"  # with gate and up in turns, too
+        if is_turned:
+            sizes = shape[0], shape[1] if kind == "down_proj" else shape[2] // 2, hidden
         experts = (source.expert(parent, index, sizes, plan.kernels) for index in range(shape[0]))
-        return torch.stack([_restored(pair[STACKED_EXPERTS[kind]]) for pair in experts])
-    if len(shape) == 2:
+        stacked = torch.stack([_restored(pair[STACKED_EXPERTS[kind]]) for pair in experts])
+        if is_turned and kind == "gate_up_proj":
+            stacked = torch.stack(stacked.chunk(2, dim=1), dim=2).flatten(1, 2)
+        return stacked.mT if is_turned else stacked
+    if len(shape) == 2 and kind == "weight":
         return _restored(source.matrix({name: tuple(shape)}, plan.kernels))
     return source.tensor(name, *shape)
 

@@ -49,6 +49,7 @@ def compare_ops(
     checked = load(replace(plan, ops=eager))
     twins: dict[Any, Any] = dict(zip(native.walk(), checked.walk(), strict=True))
     comparisons: list[Comparison] = []
+    keys: dict[object, Tensor] = {}  # the latest in each cache, which several layers may read
 
     def run_both(op: CustomOp, *args: Any) -> Any:
         expected = op.forward_native(*args)
@@ -62,7 +63,7 @@ def compare_ops(
             comparisons.append(
                 compare_call(twins.get(op, op), args, expected, usual_results(op, args))
             )
-            if isinstance(op, PagedAttention) and (excess := _score_excess(op, *args[:2])) > 1:
+            if isinstance(op, PagedAttention) and (excess := _score_excess(op, args, keys)) > 1:
                 comparisons[-1] = replace(comparisons[-1], tolerance=op.tolerance * excess)
                 args = _scaled_in_its_strides(args[0], 1 / excess), *args[1:]
                 comparisons.append(compare_call(twins[op], args, op.forward_native(*args)))
@@ -154,13 +155,15 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((difference / scale.clamp(min=1e-30)).max())
 
 
-def _score_excess(op: PagedAttention, query: Tensor, key: Tensor) -> float:
+def _score_excess(op: PagedAttention, args: Any, latest: dict[object, Tensor]) -> float:
     """By what factor a score's terms can pass the size that the tolerance allows for.
 
     Softmax turns a score's absolute error into a relative one, so with huge scores (Qwen2.5's
     biases reach the hundreds) two right forms differ in proportion. The op is then also compared on
     a query scaled down by this factor, at the usual tolerance.
     """
+    query, key = args[0], args[1] if len(args[1]) else latest[op.cache]
+    latest[op.cache] = key
     keys = key.abs().amax(dim=0).repeat_interleave(query.shape[1] // key.shape[1], dim=0)
     largest = float((query.abs() * keys).sum(dim=-1).nan_to_num(0, 0, 0).max()) * op.scale
     return largest / (MOST_INT8_SCORE if op.cache.data.dtype == torch.int8 else MOST_SCORE)

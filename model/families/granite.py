@@ -6,7 +6,9 @@ from corelm.configs.model import ModelConfig, require_positive
 from corelm.configs.ops import OpConfig
 from corelm.model.families.llama import Llama, LlamaAttention
 from corelm.model.families.qwen3 import DecoderLayer, SwiGLU
+from corelm.model.families.smollm3 import NoPEAttention
 from corelm.model.layers import ALL_ROWS, CausalLM, Rows, Stream
+from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
 from corelm.ops.scaling import Scale, ScaledEmbedding, ScaledRMSNorm
 from corelm.ops.vocabulary import VocabHead
@@ -15,11 +17,13 @@ FACTORS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier"
 
 
 class GraniteLayer(DecoderLayer):
-    def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
+    def __init__(
+        self, config: ModelConfig, ops: OpConfig, mlp: Layer, has_rope: bool = True
+    ) -> None:
         source, bias = config.source, config.source.attention_bias
-        attention = LlamaAttention(config, ops, bias, bias)
+        attention = (LlamaAttention if has_rope else NoPEAttention)(config, ops, bias, bias)
         attention.attn.scale = float(source.attention_multiplier)
-        super().__init__(config, ops, attention, SwiGLU(config, ops, source.mlp_bias))
+        super().__init__(config, ops, attention, mlp)
         self.scale = Scale(ops, source.residual_multiplier)
 
     def forward(
@@ -40,7 +44,10 @@ class Granite(CausalLM):
         require_positive(config.source, *FACTORS)
         source, vocab_size, hidden = config.source, config.vocab_size, config.hidden_size
         self.embed_tokens = ScaledEmbedding(ops, vocab_size, hidden, source.embedding_multiplier)
-        self.layers = [GraniteLayer(own, ops) for own in config.layer_configs()]
+        self.layers = [self.decoder_layer(own, ops) for own in config.layer_configs()]
         # Dividing the head's input is dividing the logits.
         self.norm = ScaledRMSNorm(ops, hidden, config.norm_eps, 1 / source.logits_scaling)
         self.lm_head = VocabHead(ops, vocab_size, hidden)
+
+    def decoder_layer(self, config: ModelConfig, ops: OpConfig) -> Layer:
+        return GraniteLayer(config, ops, SwiGLU(config, ops, config.source.mlp_bias))

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import fields, replace
 from types import SimpleNamespace
 from typing import Any
@@ -12,8 +11,8 @@ from transformers import AutoConfig, PreTrainedConfig
 import corelm.model.families  # noqa: F401  (importing them registers them)
 from corelm.configs.errors import StartError, first_line, not_implemented
 from corelm.configs.model import ModelConfig, eos_token_ids, require_positive
-from corelm.model.encoders.base import Encoder
 from corelm.model.layers import CausalLM
+from corelm.model.load.nearest import unknown_family, unknown_layers
 from corelm.model.load.overrides import idle_keys, text_settings
 from corelm.model.load.rope import read_rope
 
@@ -36,7 +35,7 @@ def read_model_config(
         raise StartError("--hf-overrides cannot set quantization_config: use --quantization")
     family = _family(raw | {**overrides})
     try:
-        source = transformers_config(raw, overrides)
+        family.adapt_config(source := transformers_config(raw, overrides))
         config = _model_config(source)
         _refuse_unread_keys(family, source)
     except StartError:
@@ -44,7 +43,7 @@ def read_model_config(
     except Exception as error:  # transformers' validators raise many types
         raise StartError(f"config.json is not valid: {first_line(error)}") from error
     if others := sorted(set(config.layer_types) - family.layer_types):
-        raise not_implemented(f"{', '.join(others)} (layer_types)")
+        raise unknown_layers(source.model_type, others)
     return family, replace(config, warnings=tuple(idle_keys(source, raw, overrides)))
 
 
@@ -53,7 +52,8 @@ def transformers_config(raw: dict[str, Any], overrides: Mapping[str, Any]) -> An
     settings = {
         k: v for k, v in text_settings(raw, overrides).items() if k != "quantization_config"
     }
-    return AutoConfig.for_model(**deepcopy(settings))  # it writes to what it is given
+    # That also copies them, for transformers writes to what it is given.
+    return AutoConfig.for_model(**PreTrainedConfig._decode_special_floats(settings))
 
 
 def _model_config(source: Any) -> ModelConfig:
@@ -94,11 +94,7 @@ def _family(raw: dict[str, Any]) -> type[CausalLM]:
     family = CausalLM.registry.get(str(raw.get("model_type")))
     with_heads = {re.sub("(Text)?Model$", "ForCausalLM", str(name)) for name in named}
     if family is None or (named and family.architectures.isdisjoint(with_heads)):
-        raise StartError(
-            f"config.json: the architecture {named[0] if named else '(unnamed)'} with model_type "
-            f"{raw.get('model_type')} is not implemented: use one of the types "
-            f"{', '.join(sorted({*CausalLM.registry, *Encoder.registry}))}"
-        )
+        raise unknown_family(str(raw.get("model_type")), named)
     return family
 
 

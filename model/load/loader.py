@@ -5,17 +5,16 @@ It works a layer or an expert at a time, so that no more than one is ever held u
 """
 
 from collections.abc import Hashable, Iterator
-from itertools import chain
 
 import torch
 from tqdm import tqdm
 
 from corelm.model.layers import CausalLM
+from corelm.model.load.experts import load_experts, matrix_names
 from corelm.model.load.memory import allocate_cache
 from corelm.model.load.plan import ModelPlan
 from corelm.model.load.quantizing import Quantizer
 from corelm.model.sources.base import Matrix
-from corelm.model.sources.experts import expert_shapes
 from corelm.ops.experts import Experts
 from corelm.ops.formats.weight import Weight
 from corelm.ops.layer import KVSpec, Layer
@@ -50,9 +49,7 @@ def load_sample(plan: ModelPlan, vocab_size: int) -> CausalLM:
 
 def _formats(plan: ModelPlan, layer: Layer) -> Iterator[tuple[type, Hashable]]:
     for op in layer.walk():
-        names = [*plan.shapes_of(op)]
-        if isinstance(op, Experts):
-            names = [*chain(*expert_shapes(plan.prefix + op.path, 0, op.width, op.hidden_size))]
+        names = matrix_names(plan, op) if isinstance(op, Experts) else plan.shapes_of(op)
         yield from ((type(op), plan.source.format_of(name)) for name in names)
 
 
@@ -93,21 +90,13 @@ class Loader:
             if isinstance(op, Linear):
                 [op.weight] = self.convert(op, [op.weight])
             elif isinstance(op, Experts):
-                for index in range(op.count):
-                    op.add_expert(index, *self.convert(op, self.read_expert(op, index)))
-                    self.source.close()
+                load_experts(self.plan, op, self.convert)
             elif isinstance(op.cache_spec, KVSpec):
                 self.source.calibrate(self.plan.parent_of(op), op.cache)
 
     def convert(self, op: Linear | Experts, weights: list[Weight]) -> list[Weight]:
         weights = self.quantizer.round(op, weights)
         return [weight.for_kernels(op.kernels) if op.uses_kernel else weight for weight in weights]
-
-    def read_expert(self, op: Experts, index: int) -> list[Weight]:
-        name, shape = self.plan.prefix + op.path, (op.count, op.width, op.hidden_size)
-        return [
-            *map(self.plan.as_weight, self.source.expert(name, index, shape, self.plan.kernels))
-        ]
 
     def read_tables(self, model: CausalLM, vocab_size: int | None = None) -> list[Weight]:
         """The embedding's and the head's, or just one if they are tied."""

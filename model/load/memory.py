@@ -73,12 +73,15 @@ def count_parameters(*layers: Layer) -> int:
     return sum(p.sparse_weights + sum(math.prod(own.shape) for own in p.parameters) for p in parts)
 
 
-def weight_bytes(model: CausalLM, is_tied: bool, dtype: torch.dtype, bits: int | None) -> int:
-    in_layers, table = count_parameters(*model.layers), count_parameters(model.lm_head)
-    embedding = 0 if is_tied else table * dtype.itemsize
+def weight_bytes(
+    model: CausalLM, is_tied: bool, dtype: torch.dtype, bits: int | None, expert_bits: float = 0
+) -> int:
+    kept = sum(op.sparse_weights for op in model.walk()) if expert_bits else 0
+    in_layers, table = count_parameters(*model.layers) - kept, count_parameters(model.lm_head)
+    others = int(kept * expert_bits / 8) + (0 if is_tied else table * dtype.itemsize)
     if bits:  # The head takes 8 bits. Scales add under a bit.
-        return embedding + (in_layers * (bits + 1) + table * 9) // 8
-    return embedding + (in_layers + table) * dtype.itemsize
+        return others + (in_layers * (bits + 1) + table * 9) // 8
+    return others + (in_layers + table) * dtype.itemsize
 
 
 def scratch_bytes(model: CausalLM, step_tokens: int, dtype: torch.dtype) -> int:

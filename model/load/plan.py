@@ -75,8 +75,9 @@ class ModelPlan:
     def shapes_of(self, layer: Layer, key: str = "weight") -> Shapes:
         """The source's tensors that make up one of the layer's."""
         paths = {"self": self.prefix + layer.path, "parent": self.parent_of(layer)}
+        own = (parameter for parameter in layer.parameters if parameter.key == key)
         paths["outside"] = "language_model." if self.prefix == "language_model.model." else ""
-        return {p.name.format(**paths): p.shape for p in layer.parameters if p.key == key}
+        return {p.name.format(**paths).lstrip("."): p.shape for p in own}
 
     def parent_of(self, layer: Layer) -> str:
         return (self.prefix + layer.path).rpartition(".")[0]
@@ -110,7 +111,7 @@ def plan_model(
         plan = replace(plan, dtype=getattr(torch, DTYPES[settings.dtype]))
     _with_memory(plan, settings, beside)
 
-    source.open(family.skipped_tensors)
+    source.open(plan.declare().skipped_tensors)
     if DTYPES[settings.dtype] == "auto":  # which may have to read weights
         dtype = prepared.remember("dtype", lambda *_: source.exact_dtype(), source.stamps)
         plan = replace(plan, dtype=dtype)
@@ -149,7 +150,9 @@ def _with_memory(plan: ModelPlan, settings: EngineConfig, beside: memory.Footpri
     is_alike = settings.kv_cache_dtype == "auto"
     kv_dtype = dtype if is_alike else getattr(torch, settings.kv_cache_dtype)
     step_tokens = settings.step_tokens(settings.threads or machine.threads())
-    estimate = memory.weight_bytes(model, config.tied_head, dtype, plan.bits)
+    estimate = memory.weight_bytes(
+        model, config.tied_head, dtype, plan.bits, plan.source.expert_bits
+    )
     sizes = memory.Footprint(
         plan.source.weight_bytes(dtype) or estimate,
         memory.scratch_bytes(model, step_tokens, dtype),

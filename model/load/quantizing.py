@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from corelm.configs.quantization import QUANTIZATIONS
-from corelm.model.run.batch import Chunk, flatten
+from corelm.model.run.example import example_layout
 from corelm.ops.activation import SiluAndMul
 from corelm.ops.attention import PagedAttention
+from corelm.ops.attention_variants import ReusingAttention
 from corelm.ops.custom_op import CustomOp, intercept_ops
 from corelm.ops.experts import Experts
 from corelm.ops.formats.kv_int8 import Int8KVCache
@@ -44,7 +45,7 @@ class Quantizer:
         """Estimates the inputs of a decoder layer's ops, and balances its int8 KV caches."""
         estimator, unknown = SizeEstimator(self.hidden_size), torch.ones(1, self.hidden_size)
         with intercept_ops(estimator.result_sizes):
-            layer(unknown, unknown, flatten([Chunk([0], 0, [0], 1)])[1])
+            layer(unknown, unknown, example_layout(layer, 1))
         self.input_sizes = dict.fromkeys(layer.walk()) | estimator.input_sizes
         for op, factors in estimator.kv_balances.items():
             if isinstance(op.cache, Int8KVCache):
@@ -53,6 +54,8 @@ class Quantizer:
     def round(self, op: Linear | Experts, weights: list[Weight]) -> list[Weight]:
         """The matrix of an op in the observed layer, or the two of an expert."""
         if not (self.format and op.may_be_quantized and op in self.input_sizes):
+            return weights
+        if not isinstance(weights[0], PlainWeight):  # the source has quantized these alone
             return weights
         matrices = [unquantized(weight) for weight in weights]
         sizes = [self.input_sizes[op]]
@@ -70,8 +73,10 @@ class Quantizer:
 
 
 def unquantized(weight: Weight) -> Tensor:
-    assert isinstance(weight, PlainWeight)
-    return weight.tensor
+    """Another format's values are restored."""
+    if isinstance(weight, PlainWeight):
+        return weight.tensor
+    return weight.rows(torch.arange(weight.outputs))
 
 
 class SizeEstimator:
@@ -88,6 +93,8 @@ class SizeEstimator:
             case Experts(), [x, *_]:
                 self.input_sizes[op] = x[0].abs()
                 return torch.ones_like(x)
+            case ReusingAttention(), [query, *_]:
+                return torch.ones(1, query[0].numel())
             case PagedAttention(), [query, key, value, _]:
                 return self._attention(op, query[0], key[0], value[0].abs()).view(1, -1)
             case RMSNorm(), [_, residual]:  # nothing is assumed of the residual stream

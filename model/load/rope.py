@@ -7,20 +7,26 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from corelm.configs.errors import not_implemented
 from corelm.configs.model import Rope, require_positive
+from corelm.model.proportional_rope import proportional_rope
 
 ROPE_TYPES = ("linear", "yarn", "llama3", "longrope")
 
 
 def read_rope(source: Any, head_size: int, layer_type: str = "full_attention") -> Rope:
     """A family may have settings for each type of layer."""
+    layer_type = layer_type if layer_type in source.rope_parameters else "full_attention"
     own_type = layer_type if layer_type in source.rope_parameters else None
     settings = source.rope_parameters.get(layer_type, source.rope_parameters)
     require_positive(settings, "rope_theta")
     size = int(head_size * settings.get("partial_rotary_factor", 1))
-    if size % 2 or not 0 < size <= head_size:
+    if (
+        head_size if settings["rope_type"] == "proportional" else size
+    ) % 2 or not 0 < size <= head_size:
         raise not_implemented(
             f"rotating {size} of {head_size} features (head_dim, partial_rotary_factor)"
         )
+    if settings["rope_type"] == "proportional":
+        return proportional_rope(settings, head_size, int(source.max_position_embeddings))
     if settings["rope_type"] != "default":
         return Rope(*_scaled_rope(source, settings, own_type))
     frequencies = 1.0 / settings["rope_theta"] ** (torch.arange(0, size, 2).float() / size)

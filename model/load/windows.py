@@ -41,14 +41,16 @@ def plan_cache(
     sizes: memory.Footprint,
     free_memory: int,
 ) -> memory.CachePlan:
-    """Window blocks are planned as recurrent states are. If they save nothing, there are none."""
+    """Window blocks are planned as recurrent states are. If they save nothing, or the model has
+    such states too, there are none."""
     specs = [s for op in model.walk() if isinstance(s := op.cache_spec, KVSpec) and s.window]
-    if len(specs) < config.layer_types.count("sliding_attention"):  # the family overlooks it
+    sliding = sum(bool(getattr(op, "window", 0)) for op in model.walk())
+    if sliding < config.layer_types.count("sliding_attention"):  # the family overlooks it
         raise not_implemented(f"sliding_window {config.window}")
     each = window_blocks_per_sequence(config.window)
     least = each + window_blocks_per_step(step_tokens)
     window_bytes = sum(memory.new_kv_cache(spec, 1, kv_dtype).nbytes for spec in specs)
-    if (engine.max_model_len or max_positions) > least * BLOCK_SIZE:
+    if (engine.max_model_len or max_positions) > least * BLOCK_SIZE and not sizes.state:
         rule = SlotRule(least, each + least, 0.5 if window_bytes < sizes.block else 0.99)
         apart = sizes._replace(
             block=max(LEAST_BLOCK_BYTES, sizes.block - window_bytes), state=window_bytes

@@ -12,6 +12,7 @@ from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.model.check.against_transformers import mean_divergence
 from corelm.model.check.at_start import sound_ops
+from corelm.model.load.experts import read_expert
 from corelm.model.load.loader import Loader
 from corelm.model.load.memory import FIXED_SCRATCH_BYTES
 from corelm.model.load.plan import ModelPlan
@@ -25,6 +26,7 @@ from corelm.model.sources.base import Shapes
 from corelm.model.sources.experts import expert_shapes
 from corelm.model.sources.stored import stem
 from corelm.ops.attention import PagedAttention
+from corelm.ops.capped_head import CappedHead
 from corelm.ops.custom_op import CustomOp, intercept_ops
 from corelm.ops.experts import Experts
 from corelm.ops.formats.codebook import CodebookWeight, Codes
@@ -37,7 +39,7 @@ from corelm.ops.runtime.memory import release_freed_memory
 
 Texts = Sequence[Sequence[int]]
 # Rounding costs the most for each weight in these projections, and in the last layers.
-FIVE_BITS_IN_INT4, EIGHT_BITS_IN_INT5 = ".down_proj", ".o_proj"
+FIVE_BITS_IN_INT4, EIGHT_BITS_IN_INT5 = (".down_proj", ".w2", ".output_linear"), ".o_proj"
 LAST_LAYERS = 1 / 16  # this share of the layers has eight bits in int5, apart from their experts
 CALIBRATION_FORMAT = "int8"  # what the calibration text runs on: faster, and near enough
 
@@ -58,12 +60,13 @@ def quantize_checkpoint(
 
 def require_memory(plan: ModelPlan, tokens: int) -> None:
     """For the texts' residual stream, and for a layer with its moments and a Cholesky factor."""
-    most, stream = 0, 4 * tokens * plan.config.hidden_size
-    for layer in plan.declare().distinct_layers():
+    most, stream, layers = 0, 4 * tokens * plan.config.hidden_size, plan.declare().distinct_layers()
+    beside = 4 * tokens * math.prod(getattr(layers[0], "token_input_shape", [0]))
+    for layer in layers:
         moments = sum(op.inputs**2 for op in layer.walk() if isinstance(op, Linear))
         experts = sum(op.sparse_weights for op in layer.walk()) * plan.dtype.itemsize
         most = max(most, 8 * moments + (experts and experts + 2 * stream))
-    needed = most + stream * 5 // 4 + FIXED_SCRATCH_BYTES
+    needed = most + (stream + beside) * 5 // 4 + FIXED_SCRATCH_BYTES
     if (missing := needed - Machine().free_memory()) > 0:
         raise StartError(f"lower --tokens, or allow {math.ceil(missing / MIB)} MiB more memory")
 
@@ -116,14 +119,14 @@ class Converter:
                 [op.weight] = self.loader.convert(op, [rounded])
             elif isinstance(op, Experts):
                 self._round_experts(op, RoutedInputs(op, *statistics.take_routed(op)))
-            elif isinstance(op, PagedAttention):
+            elif isinstance(op, PagedAttention) and op.cache_spec:
                 self.writer.add(f"{self.plan.parent_of(op)}.kv_balance", statistics.kv_balance(op))
         self.rounded.advance(layer)
 
     def _round_experts(self, op: Experts, inputs: RoutedInputs) -> None:
-        op.load()
+        op.clear()
         for index in range(op.count):
-            weights = self.loader.read_expert(op, index)
+            weights = read_expert(self.plan, op, index)
             shapes = expert_shapes(self.plan.prefix + op.path, index, op.width, op.hidden_size)
             parts = zip(weights, shapes, inputs.moments(index, weights[0]), strict=True)
             op.add_expert(index, *self.loader.convert(op, [self._round(op, *p) for p in parts]))
@@ -194,6 +197,8 @@ class Converter:
         streams = self.exact.hidden_states(self.model), self.rounded.hidden_states(self.model)
         divergences, counts = [], []
         for expected, actual in zip(*streams, strict=True):
-            divergences.append(mean_divergence(exact.native_product(expected), head(actual, 0)[0]))
+            logits = exact.native_product(expected)
+            logits = head.soft_cap(logits) if isinstance(head, CappedHead) else logits
+            divergences.append(mean_divergence(logits, head(actual, 0)[0]))
             counts.append(len(actual))
         return fmean(divergences, counts)

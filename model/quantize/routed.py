@@ -4,7 +4,6 @@ from torch import Tensor
 
 from corelm.model.load.quantizing import unquantized
 from corelm.model.quantize.statistics import InputMoment, MomentSum
-from corelm.ops.activation import silu
 from corelm.ops.experts import Experts
 from corelm.ops.formats.weight import Weight
 
@@ -16,16 +15,15 @@ class RoutedInputs:
     """An expert borrows the tokens that came nearest to choosing it."""
 
     def __init__(self, op: Experts, x: Tensor, logits: Tensor) -> None:
-        self.x = x
-        self.leads = logits - logits.topk(op.top_k).values[:, -1:]  # at least 0 where chosen
+        self.op, self.x, ranks = op, x, op.ranks(logits)
+        self.leads = ranks - ranks.topk(op.top_k).values[:, -1:]  # at least 0 where chosen
         self.least = min(len(x), LEAST_TOKENS_PER_INPUT * max(op.hidden_size, op.width))
 
     def moments(self, expert: int, gate_up: Weight) -> list[InputMoment]:
         """Of the inputs of its gate and up projections, and of its down projection."""
         own = int((self.leads[:, expert] >= 0).sum())
         x = self.x[self.leads[:, expert].topk(max(own, self.least)).indices]
-        gate, up = (x @ unquantized(gate_up).float().T).chunk(2, dim=1)
-        inputs = x, silu(gate) * up
+        inputs = x, self.op.activate(x @ unquantized(gate_up).float().T, expert)
         for rows in inputs:
             rows[own:] *= BORROWED_SIZE
         return [MomentSum(rows.shape[1]).add(rows).finish() for rows in inputs]

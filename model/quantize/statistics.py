@@ -64,7 +64,7 @@ class InputStatistics:
             self._sums[op] = (self._sums.get(op) or MomentSum(op.inputs)).add(args[0])
         elif isinstance(op, Experts):
             self._routed.setdefault(op, []).append(args[:2])
-        elif isinstance(op, PagedAttention):
+        elif isinstance(op, PagedAttention) and op.cache_spec:
             kv_heads = args[1].shape[1]
             squares = [x.square().sum(0).unflatten(0, (kv_heads, -1)).mean(1) for x in args[:3]]
             self._squares[op] = torch.stack(squares) + self._squares.get(op, 0)

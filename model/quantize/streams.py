@@ -10,6 +10,8 @@ from corelm.configs.engine import BLOCK_SIZE
 from corelm.model.layers import CausalLM, LayerStack, Stream
 from corelm.model.load.memory import CachePlan
 from corelm.model.run.batch import Chunk, Slots, flatten
+from corelm.ops.attention_variants import ReusingAttention, SharingAttention
+from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
 
@@ -28,10 +30,10 @@ class _GivenStream(LayerStack):
     """Stands in for a model's layers, to run only what comes before and after them."""
 
     def __init__(self, output: Tensor | None = None) -> None:
-        self.output = output
+        self.output, self.layers = output, []
 
     def __call__(self, x: Tensor, layout: BatchLayout, rows: Tensor) -> Stream:
-        self.input = x
+        self.input, self.layout = x, layout
         output = x if self.output is None else self.output
         return output[rows], torch.zeros_like(output[rows])
 
@@ -42,6 +44,8 @@ class TextStream:
     def __init__(self, model: CausalLM, texts: Sequence[Sequence[int]], cache: CachePlan) -> None:
         self.batches: list[tuple[Tensor, BatchLayout, Tensor]] = []
         self.streams: list[Tensor] = []
+        self._layouts: list[BatchLayout] = []  # as the model hands them to its layers
+        self._shared: dict[tuple[int, KVCache], list[Tensor]] = {}  # copies, for each batch
         each = cache.blocks // cache.slots
         for first in range(0, len(texts), cache.slots):
             chunks = [
@@ -52,11 +56,22 @@ class TextStream:
             model.stack = given = _GivenStream()
             model(*self.batches[-1])
             self.streams.append(given.input)
+            self._layouts.append(given.layout)
 
     def advance(self, layer: Layer) -> None:
-        for stream, (_, layout, _) in zip(self.streams, self.batches, strict=True):
+        """Batches take turns at a cache, so one that later layers read is copied and put back."""
+        read = [op.cache for op in layer.walk() if isinstance(op, ReusingAttention)]
+        written = [op.cache for op in layer.walk() if isinstance(op, SharingAttention)]
+        for batch, (stream, layout) in enumerate(zip(self.streams, self._layouts, strict=True)):
+            for cache in read:
+                data, scales = self._shared[batch, cache]
+                cache.data.copy_(data)
+                cache.scales.copy_(scales)
             x, residual = layer(stream, torch.zeros_like(stream), layout)
             torch.add(x, residual, out=stream)
+            self._shared |= {
+                (batch, own): [own.data.clone(), own.scales.clone()] for own in written
+            }
 
     def hidden_states(self, model: CausalLM) -> Iterator[Tensor]:
         """For the head, once the stream has been through every layer."""

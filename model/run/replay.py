@@ -76,7 +76,7 @@ class Replayer:
             hidden = model(token_ids, layout, ALL_ROWS)
             tape.next_layer()
             new_tokens, logits = head.sample(hidden, top_k, *inputs)
-        step = TapedStep(tokens, (token_ids, *layout, *inputs), tape.calls)
+        step = TapedStep(tokens, (token_ids, *layout[:-1], *inputs), tape.calls)
         return step, Outputs(new_tokens.numpy().data, logits.numpy(), hidden.numpy())
 
 

@@ -21,8 +21,8 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir, temporary_cache_d
 from corelm.configs.errors import first_line
 from corelm.configs.model import Rope
 from corelm.model.layers import Stream
-from corelm.model.run.batch import Chunk, flatten
 from corelm.model.run.compile import NAMESPACE, Code, Constant, Graph
+from corelm.model.run.example import example_layout
 from corelm.model.run.structure import Structure
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
@@ -41,6 +41,7 @@ FIRST_SIZES = {  # of a step's tensors
     "layout.slots": SEQUENCES,
     "layout.snapshots": TOKENS,
     "layout.text_lengths": TOKENS,
+    "layout.token_inputs": TOKENS,
 }
 
 
@@ -123,7 +124,7 @@ def _forward(layer: Layer, x: Tensor, residual: Tensor, layout: BatchLayout) -> 
 
 def _trace(layer: Layer, hidden_size: int) -> Graph:
     structure = Structure(layer)
-    _, layout, _ = flatten([Chunk([0], 0, [0, 0], 0)] * EXAMPLE_TOKENS)
+    layout = example_layout(layer, EXAMPLE_TOKENS)
     x, residual = (torch.zeros(EXAMPLE_TOKENS, hidden_size) for _ in range(2))
     inputs = {"x": x, "residual": residual}
     inputs |= {f"layout.{field}": tensor for field, tensor in layout._asdict().items()}

@@ -17,6 +17,7 @@ SOURCES = (
     "gptq:GPTQSource",
     "compressed_tensors:CompressedTensorsSource",
     "fp8:FP8Source",
+    "mxfp4:MXFP4Source",
     "safetensors:SafetensorsSource",
 )
 

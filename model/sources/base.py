@@ -30,6 +30,7 @@ class Source:
     quantization = ""  # the name of the format, if its weights are quantized already
     kind = ""  # what --quantization may call it even if they are not
     bits: int | None = None  # for each of those weights
+    expert_bits: float = 0  # if only its experts are quantized
     is_encoder = False
     suits_transformers = False  # whether `corelm check` can have it load the folder by itself
     types: dict[str, str] = {}  # of its tensors, once open
@@ -128,7 +129,7 @@ class Source:
     def expert(self, name: str, index: int, shape: tuple[int, ...], kernels: Any) -> list[Matrix]:
         """Its gate and up projections, and its down one. `shape` is [count, width, hidden]."""
         if f"{name}.gate_up_proj" in self.types:
-            return [*stacked_expert(self.tensor, name, index, *shape)]
+            return [*stacked_expert(self, name, index, *shape)]
         return [self.matrix(own, kernels) for own in expert_shapes(name, index, *shape[1:])]
 
     def calibrate(self, parent: str, cache: KVCache) -> None:

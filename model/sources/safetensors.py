@@ -9,6 +9,7 @@ from torch import Tensor
 
 from corelm.configs.errors import StartError
 from corelm.model.sources.base import Source
+from corelm.model.sources.experts import usual_name
 from corelm.model.sources.files import USE_UNQUANTIZED, ModelFiles, read_json
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -58,7 +59,8 @@ class SafetensorsSource(Source):
             parts = {name: file.get_slice(name) for name in file.offset_keys()}
         types = {}
         for stored, part in parts.items():
-            if (name := self.our_name(path, stored)) != stored:
+            name = self.our_name(path, stored)
+            if WRAPPERS.search(stored):
                 self.suits_transformers = False
             if not name.startswith(VALUE_HEAD):
                 self._stored_names[name], types[name] = stored, part.get_dtype()
@@ -66,7 +68,7 @@ class SafetensorsSource(Source):
         return types
 
     def our_name(self, path: Path, stored: str) -> str:
-        return WRAPPERS.sub("", stored)
+        return usual_name(WRAPPERS.sub("", stored))
 
     def read_tensor(self, path: Path, name: str) -> Tensor:
         if path not in self._open_files:

@@ -155,6 +155,9 @@ inline Floats sigmoid(Floats x) {
 
 inline Floats silu(Floats x) { return x * sigmoid(x); }
 
+// The usual approximation by tanh, which is 2 sigmoid(2 x) - 1.
+inline Floats gelu(Floats x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
+
 // out = x * Activation(gate). `out` may be x.
 template <Floats Activation(Floats)>
 void apply_gate(float* out, const float* x, const float* gate, int64_t count) {

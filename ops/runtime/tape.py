@@ -47,14 +47,14 @@ class Tape:
             self.next_layer()  # also if torch has raised: it was given tensors that nothing filled
 
     def next_layer(self) -> None:
-        """A layer's buffers are reused two layers later, so its tensors must not outlive that."""
+        """A layer's buffers are reused two layers later. Those from before the first are not."""
         if self.missed_op:
             raise NotReplayableError(f"torch runs {self.missed_op}")
         self._layers, self._allocations = self._layers + 1, 0
 
     def allocate(self, allocator: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
         self._allocations += 1
-        key = self._layers % 2, self._allocations, args, *options.values()
+        key = self._layers and 1 + self._layers % 2, self._allocations, args, *options.values()
         if key not in self._buffers:
             token = _recording.set(None)
             self._buffers[key] = allocator(*args, **options)

@@ -14,6 +14,7 @@ from corelm.ops.formats.scanned_head import round_head
 from corelm.ops.gates import RMSNormGated
 from corelm.ops.linear import Linear
 from corelm.ops.norms import RMSNorm
+from corelm.ops.per_layer import MappedEmbedding
 from corelm.ops.recurrent import CausalConv1d, GatedDeltaRule
 from corelm.ops.rotary import RotaryEmbedding
 from corelm.ops.runtime.memory import untouched
@@ -68,9 +69,9 @@ def linear(ops, weight, bias=None, bits=None, input_sizes=None):
     return loaded(op, weight=stored, bias=bias)
 
 
-def experts(ops, gate_up, down, top_k, renormalize, bits=None):
+def experts(ops, gate_up, down, top_k, rule, bits=None, tensors=()):
     count, hidden_size, width = down.shape
-    op = loaded(Experts(ops, hidden_size, width, count, top_k, renormalize))
+    op = loaded(Experts(ops, hidden_size, width, count, top_k, rule), **dict(tensors))
     for index, pair in enumerate(zip(gate_up, down, strict=True)):
         pair = (quantized(op, w, bits, None) if bits else plain(ops, w) for w in pair)
         op.add_expert(index, *(for_op(op, weight) for weight in pair))
@@ -98,8 +99,9 @@ def with_states(op, slots):
     return op
 
 
-def causal_conv1d(ops, weight, slots):
-    return with_states(loaded(CausalConv1d(ops, *weight.shape), weight=weight[:, None]), slots)
+def causal_conv1d(ops, weight, slots, bias=None):
+    op = CausalConv1d(ops, *weight.shape, activates=bias is None)
+    return with_states(loaded(op, weight=weight[:, None], bias=bias), slots)
 
 
 def gated_delta_rule(ops, a_log, dt_bias, key_size, value_size, slots):
@@ -116,6 +118,10 @@ def bidirectional_attention(ops, scale, window, bias, in_bfloat16):
     op = BidirectionalAttention(ops, scale, window)
     op.in_bfloat16, op.bias = in_bfloat16, op.bias if bias is None else bias
     return op
+
+
+def mapped_embedding(ops, table):
+    return loaded(MappedEmbedding(ops, *table.shape), weight=PlainWeight(table))
 
 
 def any_op(op_class, ops, *setup):

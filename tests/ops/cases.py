@@ -8,6 +8,7 @@ import torch
 from corelm.model.encoders.base import Text, pack
 from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.ops.encoding import FUNCTIONS
+from corelm.ops.experts import Gate, Rule
 from corelm.ops.sampler import Draw
 from corelm.ops.vocabulary import NO_MASK
 
@@ -93,9 +94,20 @@ def experts():
             calls += [(x, logits) for x in layouts(rows, hidden)]
             calls.append((torch.randn(rows, hidden), logits, torch.randn(hidden, rows).T))
         weights = torch.randn(count, 2 * width, hidden) * 0.1, torch.randn(count, hidden, width)
-        yield (*weights, top_k, False), calls
+        yield (*weights, top_k, Rule(False)), calls
+        yield (*weights, top_k, Rule(gate=Gate.GELU), None, {"factors": torch.rand(count)}), calls
+        for rule in (Rule(False, True), Rule(True, True)):
+            yield (*weights, top_k, rule, None, {"offsets": torch.randn(count) / 4}), calls
+        biases = {
+            "gate_up_bias": torch.randn(count, 2 * width),
+            "down_bias": torch.randn(count, hidden),
+        }
+        yield (
+            (*weights, top_k, Rule(gate=Gate.CLAMPED_SILU, alpha=1.7, limit=1), None, biases),
+            calls,
+        )
         for bits in formats:
-            yield (*(weight.bfloat16() for weight in weights), top_k, True, bits), calls
+            yield (*(weight.bfloat16() for weight in weights), top_k, Rule(), bits), calls
 
 
 def rotary_embedding():
@@ -200,6 +212,7 @@ def causal_conv1d():
                 for layout in recurrent_layouts()
             ]
             yield (torch.randn(channels, taps), 5), calls
+        yield (torch.randn(channels, taps), 5, torch.randn(channels)), calls
 
 
 def gated_delta_rule():
@@ -241,3 +254,33 @@ def bidirectional_attention():
         for window, bias in ((0, None), (0, torch.randn(heads, 41)), (3, None), (70, None)):
             for in_bfloat16 in (False, True):
                 yield (size**-0.5, window, bias, in_bfloat16), calls
+
+
+def multiply():
+    inputs = [x for width in (3, 259) for rows in ROWS for x in layouts(rows, 2, width)]
+    pairs = [(x, torch.randn(x.shape[-1]).expand(x.shape)) for x in inputs]
+    yield (), pairs + [pair[::-1] for pair in pairs]
+
+
+def add():
+    for _, calls in multiply():
+        yield (2.5,), calls
+
+
+def per_layer_gate():
+    for width in (7, 256):
+        inputs = [x for rows in ROWS for x in layouts(rows, 5, width)]
+        yield (3,), [(torch.randn(width, len(x)).T, x) for x in inputs]
+
+
+def soft_cap():
+    wide = torch.randn(2, 20001) * 40
+    wide[0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
+    for _, calls in one_tensor():
+        yield (30,), [*calls, (wide,)]
+
+
+def mapped_embedding():
+    for dtype in DTYPES:
+        calls = [(torch.randint(50, (rows,), dtype=torch.int32),) for rows in ROWS]
+        yield (torch.randn(50, 37).to(dtype),), calls

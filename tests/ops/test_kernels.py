@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import corelm.model.encoders
 import corelm.model.families  # noqa: F401  (registers every op)
 from corelm.configs.ops import OpConfig
 from corelm.model.check.kernels import compare_call

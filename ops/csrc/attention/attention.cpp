@@ -22,11 +22,13 @@ constexpr int kRowsAhead = 4;
 template <class Products>
 class Attention {
  public:
-  Attention(const Output& out, const Tensor& query, Geometry geometry, const Products& products)
+  Attention(const Output& out, const Tensor& query, Geometry geometry, const Products& products,
+            const float* sinks)
       : products_(products),
         geometry_(geometry),
         queries_(query),
         out_(out.dense<float>()),
+        sinks_(sinks),
         heads_(query.shape[1]),
         kv_heads_(heads_ / geometry.group),
         state_size_(geometry.state_size()) {}
@@ -123,7 +125,11 @@ class Attention {
       float* target = out_ + query_row(task, row) * head_size;
       if (row + kRowsAhead < rows(*task.span))
         prefetch_floats(out_ + query_row(task, row + kRowsAhead) * head_size, head_size);
-      const float share = 1 / geometry_.mass(states);
+      float mass = geometry_.mass(states);
+      if (sinks_)
+        mass += std::exp(sinks_[query_row(task, row) % heads_] -
+                         geometry_.peak(states) * geometry_.scale);
+      const float share = 1 / mass;
       products_.decode(states, task.head);
       for (int i = 0; i < head_size; i++) target[i] = states[i] * share;
     }
@@ -133,23 +139,30 @@ class Attention {
   const Geometry geometry_;
   const Rows queries_;
   float* const out_;
+  const float* const sinks_;  // [head], or null
   const int heads_, kv_heads_, state_size_;
 };
 
 }  // namespace
 
 // Writes the new keys and values to the cache, then attends. Only an int8 cache has scales and a
-// balance (kv_int8.h). `window_blocks` is empty without a sliding window (plan.h).
+// balance (kv_int8.h). `window_blocks` is empty without a sliding window (plan.h). A layer that
+// reads another's cache has a key of shape [0]. `sinks` is empty, or a score for each head that
+// joins the softmax without a value.
 void paged_attention(const Output& out, const Output& cache, const Output& scales,
                      const Tensor& balance, const Tensor& query, const Tensor& key,
                      const Tensor& value, const Tensor& positions, const Tensor& starts,
-                     const Tensor& block_tables, const Tensor& window_blocks, float scale,
-                     int64_t window_size) {
+                     const Tensor& block_tables, const Tensor& window_blocks, const Tensor& sinks,
+                     float scale, int64_t window_size) {
   require(query.rank == 3 && cache.rank == 5 && query.rows() >= query.shape[0] && scale > 0,
           "paged_attention: expected [tokens, heads, head_size], a cache and a positive scale");
   const int64_t tokens = query.shape[0], kv_heads = cache.shape[1], head_size = query.width();
+  const bool writes = !key.has_shape({0});
+  require(sinks.has_shape({0}) || sinks.has_shape({query.shape[1]}),
+          "paged_attention: expected a sink for each head");
   require(kv_heads > 0 && query.shape[1] > 0 && query.shape[1] % kv_heads == 0 &&
-              positions.has_shape({tokens}) && key.has_shape({tokens, kv_heads, head_size}) &&
+              positions.has_shape({tokens}) &&
+              (!writes || key.has_shape({tokens, kv_heads, head_size})) &&
               value.has_shape_of(key) && out.has_shape({tokens, query.shape[1] * head_size}) &&
               cache.has_shape({cache.shape[0], kv_heads, 2, kBlock,
                                round_up(head_size, cache.holds<int8_t>() ? kRotation : kPanel)}),
@@ -159,9 +172,10 @@ void paged_attention(const Output& out, const Output& cache, const Output& scale
   const Geometry geometry{int(query.shape[1] / kv_heads), int(head_size), int(cache.width()),
                           scale};
   const auto run = [&](const auto& products) {
-    const Attention attention(out, query, geometry, products);
+    const Attention attention(out, query, geometry, products,
+                              sinks.width() ? sinks.dense<float>() : nullptr);
     // Everything is written first: a sequence may read blocks that another fills in this step.
-    attention.write(spans, Rows(key), Rows(value));
+    if (writes) attention.write(spans, Rows(key), Rows(value));
     attention.attend(spans);
   };
   if (cache.holds<int8_t>())

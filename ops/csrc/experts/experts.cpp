@@ -1,6 +1,7 @@
-// A mixture of SwiGLU experts. Tokens are grouped by expert, so each chosen expert is read once.
+// A mixture of gated MLPs. Tokens are grouped by expert, so each chosen expert is read once.
 // A row's products have the bits of a linear layer's, and a token's experts are added best first,
 // so results do not depend on the batch.
+#include <functional>
 #include <span>
 
 #include "experts/routing.h"
@@ -19,16 +20,38 @@ constexpr int64_t padded_stride(int64_t width) { return round_up(width, kPanel) 
 
 struct Expert {
   std::unique_ptr<Matrix> gate_up, down;
+  const float* biases = nullptr;  // of the one, then of the other
 };
+
+// What every format's kernel takes first. `biases` is [experts][2 * width + hidden], or empty.
+struct Mixture {
+  const Output& out;
+  const Tensor &x, &logits, &addend;
+  int64_t top_k;
+  const Tensor &rule, &by_expert, &biases;
+};
+
+// up = the rule's function of gate and up.
+void apply_rule(const Rule& rule, float* up, const float* gate, int64_t width) {
+  if (rule.gate == float(Rule::kSilu)) return apply_gate<silu>(up, up, gate, width);
+  if (rule.gate == float(Rule::kGelu)) return apply_gate<gelu>(up, up, gate, width);
+  const Floats limit = splat(rule.limit);
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const Floats a = load_some(gate + i, width - i), b = load_some(up + i, width - i);
+    const Floats opening = a > limit ? limit : a, value = max_of(-limit, b > limit ? limit : b);
+    store_some(up + i, opening * sigmoid(opening * rule.alpha) * (value + 1.f), width - i);
+  }
+}
 
 // Computes experts for their groups of rows. `results` has a row for each entry of the order.
 class GroupRunner {
  public:
-  GroupRunner(const Tensor& x, const Routing& routing, std::span<const Expert> experts,
-              MatrixView results)
+  GroupRunner(const Tensor& x, const Routing& routing, const Rule& rule,
+              std::span<const Expert> experts, MatrixView results)
       : x_(x),
         top_k_(routing.order.size() / x.rows()),
         routing_(routing),
+        rule_(rule),
         experts_(experts),
         results_(results) {}
 
@@ -64,7 +87,9 @@ class GroupRunner {
     });
     for_each_row(3 * width, [&](int64_t row, int64_t group, int in_group) {
       float* gate = gates.at(row, 0);
-      apply_gate<silu>(gate + width, gate + width, gate, width);
+      if (const float* biases = experts_[first + group].biases)
+        map_pairs(gate, gate, biases, 2 * width, std::plus{});
+      apply_rule(rule_, gate + width, gate, width);
       experts_[first + group].down->set_row(input(group), in_group, gate + width);
     });
     for_each_panel(groups.size(), down, [&](int64_t group, int64_t panel) {
@@ -89,34 +114,43 @@ class GroupRunner {
   const Rows x_;
   const int64_t top_k_;
   const Routing& routing_;
+  const Rule rule_;
   const std::span<const Expert> experts_;  // [group]
   const MatrixView results_;
 };
 
 // `addend` is empty, or is added to the result. expert(index) gives an expert's matrices.
-void mix_experts(const Output& out, const Tensor& x, const Tensor& logits, const Tensor& addend,
-                 int64_t top_k, bool renormalize, const auto& expert) {
+void mix_experts(const Mixture& mixture, const auto& expert) {
+  const auto& [out, x, logits, addend, top_k, rule_values, by_expert, biases] = mixture;
   const int64_t tokens = x.rows(), hidden = x.width();
   const bool has_addend = !addend.has_shape({0});
   require(out.has_shape({tokens, hidden}) && logits.has_shape({tokens, logits.width()}) &&
-              (!has_addend || addend.has_shape_of(out)) && 0 < top_k && top_k <= logits.width(),
+              (!has_addend || addend.has_shape_of(out)) && 0 < top_k && top_k <= logits.width() &&
+              rule_values.has_shape({sizeof(Rule) / sizeof(float)}) &&
+              by_expert.has_shape({2, logits.width()}),
           "experts: shapes do not agree");
   const Rows addends(has_addend ? addend : x);
   float* sums = out.dense<float>();
   if (tokens == 0) return;
 
-  const Routing routing(logits, top_k, renormalize);
+  const Rule rule = load<Rule>(rule_values.dense<float>());
+  const Routing routing(logits, top_k, rule, by_expert.dense<float>());
+  const float* all_biases = biases.has_shape({0}) ? nullptr : biases.dense<float>();
   std::vector<Expert> experts;
   for (const Routing::Group& group : routing.groups) {
-    const auto& [gate_up, down] = experts.emplace_back(expert(group.expert));
+    auto& [gate_up, down, own_biases] = experts.emplace_back(expert(group.expert));
     require(gate_up->inputs == hidden && down->outputs == hidden &&
                 gate_up->outputs == 2 * down->inputs && down->inputs == experts[0].down->inputs,
             "experts: a matrix has the wrong shape");
+    if (!all_biases) continue;
+    require(biases.has_shape({logits.width(), gate_up->outputs + hidden}),
+            "experts: the biases have the wrong shape");
+    own_biases = all_biases + group.expert * biases.width();
   }
   thread_local Scratch scratch;
   const int64_t stride = padded_stride(hidden), groups = experts.size();
   const MatrixView results{scratch.floats(tokens * top_k * stride), stride};
-  const GroupRunner runner(x, routing, experts, results);
+  const GroupRunner runner(x, routing, rule, experts, results);
   if (groups < kGroupsPerThread * omp_get_max_threads())
     runner.run(0, groups);
   else
@@ -124,6 +158,7 @@ void mix_experts(const Output& out, const Tensor& x, const Tensor& logits, const
 
   std::vector<int32_t> rows(routing.order.size());  // of `results`, for each choice
   for (size_t row = 0; row < rows.size(); row++) rows[routing.order[row]] = row;
+  const int64_t choices = top_k, bias_stride = biases.width();
   parallel_rows(tokens, top_k * hidden, [&](int64_t token) {
     std::vector<float> spare;
     float* __restrict sum = sums + token * hidden;
@@ -131,9 +166,12 @@ void mix_experts(const Output& out, const Tensor& x, const Tensor& logits, const
       std::copy_n(addends.read(token, spare), hidden, sum);
     else
       std::fill_n(sum, hidden, 0.f);
-    for (int64_t choice = token * top_k; choice < (token + 1) * top_k; choice++) {
+    for (int64_t choice = token * choices; choice < (token + 1) * choices; choice++) {
       const float *result = results.at(rows[choice], 0), weight = routing.weights[choice];
       for (int64_t i = 0; i < hidden; i++) sum[i] += result[i] * weight;
+      if (!all_biases) continue;
+      const float* bias = all_biases + (routing.experts[choice] + 1) * bias_stride - hidden;
+      for (int64_t i = 0; i < hidden; i++) sum[i] += bias[i] * weight;
     }
   });
 }
@@ -143,18 +181,21 @@ void mix_experts(const Output& out, const Tensor& x, const Tensor& logits, const
 // In these, the tensors of each format's linear kernel have one more axis, for the experts.
 // Those of the gate and up projections come first, and then those of the down projection.
 void packed_experts(const Output& out, const Tensor& x, const Tensor& logits, const Tensor& addend,
-                    int64_t top_k, bool renormalize, const Tensor& gate_up, const Tensor& down) {
-  mix_experts(out, x, logits, addend, top_k, renormalize,
-              [&](int i) { return Expert{packed_matrix(gate_up[i]), packed_matrix(down[i])}; });
+                    int64_t top_k, const Tensor& rule, const Tensor& by_expert,
+                    const Tensor& biases, const Tensor& gate_up, const Tensor& down) {
+  mix_experts({out, x, logits, addend, top_k, rule, by_expert, biases}, [&](int i) {
+    return Expert{packed_matrix(gate_up[i]), packed_matrix(down[i])};
+  });
 }
 REGISTER_KERNEL(packed_experts, Gil::kRelease);
 
 void integer_experts(const Output& out, const Tensor& x, const Tensor& logits, const Tensor& addend,
-                     int64_t top_k, bool renormalize, const Tensor& codes, const Tensor& groups,
+                     int64_t top_k, const Tensor& rule, const Tensor& by_expert,
+                     const Tensor& biases, const Tensor& codes, const Tensor& groups,
                      const Tensor& scales, const Tensor& balance, const Tensor& down_codes,
                      const Tensor& down_groups, const Tensor& down_scales,
                      const Tensor& down_balance) {
-  mix_experts(out, x, logits, addend, top_k, renormalize, [&](int i) {
+  mix_experts({out, x, logits, addend, top_k, rule, by_expert, biases}, [&](int i) {
     return Expert{
         integer_matrix(2 * down_balance.width(), codes[i], groups[i], scales[i], balance[i]),
         integer_matrix(x.width(), down_codes[i], down_groups[i], down_scales[i], down_balance[i])};
@@ -163,11 +204,12 @@ void integer_experts(const Output& out, const Tensor& x, const Tensor& logits, c
 REGISTER_KERNEL(integer_experts, Gil::kRelease);
 
 void codebook_experts(const Output& out, const Tensor& x, const Tensor& logits,
-                      const Tensor& addend, int64_t top_k, bool renormalize, const Tensor& panels,
+                      const Tensor& addend, int64_t top_k, const Tensor& rule,
+                      const Tensor& by_expert, const Tensor& biases, const Tensor& panels,
                       const Tensor& scales, const Tensor& levels, const Tensor& balance,
                       const Tensor& down_panels, const Tensor& down_scales,
                       const Tensor& down_levels, const Tensor& down_balance) {
-  mix_experts(out, x, logits, addend, top_k, renormalize, [&](int i) {
+  mix_experts({out, x, logits, addend, top_k, rule, by_expert, biases}, [&](int i) {
     return Expert{
         codebook_matrix(2 * down_balance.width(), panels[i], scales[i], levels[i], balance[i]),
         codebook_matrix(x.width(), down_panels[i], down_scales[i], down_levels[i],
@@ -177,10 +219,11 @@ void codebook_experts(const Output& out, const Tensor& x, const Tensor& logits,
 REGISTER_KERNEL(codebook_experts, Gil::kRelease);
 
 void block_experts(const Output& out, const Tensor& x, const Tensor& logits, const Tensor& addend,
-                   int64_t top_k, bool renormalize, const Tensor& codes, const Tensor& side,
-                   const Tensor& segments, const Tensor& order, const Tensor& down_codes,
-                   const Tensor& down_side, const Tensor& down_segments, const Tensor& down_order) {
-  mix_experts(out, x, logits, addend, top_k, renormalize, [&](int i) {
+                   int64_t top_k, const Tensor& rule, const Tensor& by_expert, const Tensor& biases,
+                   const Tensor& codes, const Tensor& side, const Tensor& segments,
+                   const Tensor& order, const Tensor& down_codes, const Tensor& down_side,
+                   const Tensor& down_segments, const Tensor& down_order) {
+  mix_experts({out, x, logits, addend, top_k, rule, by_expert, biases}, [&](int i) {
     return Expert{block_matrix(codes[i], side[i], segments[i], order[i]),
                   block_matrix(down_codes[i], down_side[i], down_segments[i], down_order[i])};
   });

@@ -1,11 +1,10 @@
+#include <functional>
+
 #include "powers.h"
 #include "registry.h"
 #include "threads.h"
 
 namespace {
-
-// The usual approximation by tanh, which is 2 sigmoid(2 x) - 1.
-Floats gelu(Floats x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
 
 // x times the normal distribution's integral, to 2e-7. The polynomial is the logarithm of its tail.
 ALWAYS_INLINE inline Floats exact_gelu(Floats x) {
@@ -52,6 +51,18 @@ void activate_rows(const Output& out, const Tensor& x) {
   });
 }
 
+// combine(out, x, y, width) on each row.
+void combine_rows(const Output& out, const Tensor& x, const Tensor& y, const auto& combine) {
+  const int64_t width = x.width();
+  require(out.has_shape_of(x) && y.has_shape_of(x), "two factors' shapes do not agree");
+  const Rows firsts(x), seconds(y);
+  float* results = out.dense<float>();
+  parallel_rows(x.rows(), 2 * width, [&](int64_t row) {
+    std::vector<float> spare_x, spare_y;
+    combine(results + row * width, firsts.read(row, spare_x), seconds.read(row, spare_y), width);
+  });
+}
+
 }  // namespace
 
 // `kind` counts through FUNCTIONS in ops/encoding.py. If x is twice as wide as `out`, the result is
@@ -85,14 +96,53 @@ void scale(const Output& out, const Tensor& x, float factor) {
 REGISTER_KERNEL(scale, Gil::kKeep, Fusion::kPerToken);
 
 void sigmoid_and_mul(const Output& out, const Tensor& x, const Tensor& gate) {
-  const int64_t width = x.width();
-  require(out.has_shape_of(x) && gate.has_shape_of(x), "sigmoid_and_mul: shapes do not agree");
-  const Rows inputs(x), gates(gate);
-  float* results = out.dense<float>();
-  parallel_rows(x.rows(), 2 * width, [&](int64_t row) {
-    std::vector<float> spare_x, spare_gate;
-    apply_gate<sigmoid>(results + row * width, inputs.read(row, spare_x),
-                        gates.read(row, spare_gate), width);
-  });
+  combine_rows(out, x, gate, apply_gate<sigmoid>);
 }
 REGISTER_KERNEL(sigmoid_and_mul, Gil::kKeep, Fusion::kPerToken);
+
+void multiply(const Output& out, const Tensor& x, const Tensor& y) {
+  combine_rows(out, x, y, [](auto... row) { map_pairs(row..., std::multiplies{}); });
+}
+REGISTER_KERNEL(multiply, Gil::kKeep, Fusion::kPerToken);
+
+// x + y * factor
+void add_scaled(const Output& out, const Tensor& x, const Tensor& y, float factor) {
+  combine_rows(out, x, y, [=](auto... row) {
+    map_pairs(row..., [=](auto a, auto b) { return a + b * factor; });
+  });
+}
+REGISTER_KERNEL(add_scaled, Gil::kKeep, Fusion::kPerToken);
+
+// gelu(gate) * inputs[:, index]
+void per_layer_gate(const Output& out, const Tensor& gate, const Tensor& inputs,
+                    const Tensor& index) {
+  require(inputs.rank == 3 && inputs.holds<float>() && index.has_shape({1}),
+          "per_layer_gate: expected [tokens, layers, width] and one index");
+  Tensor own = inputs;
+  own.address =
+      static_cast<float*>(own.address) + *checked_ids(index, own.shape[1]) * own.strides[1];
+  own.rank = 2, own.shape[1] = own.shape[2], own.strides[1] = own.strides[2];
+  combine_rows(out, own, gate, apply_gate<gelu>);
+}
+REGISTER_KERNEL(per_layer_gate, Gil::kKeep, Fusion::kPerToken);
+
+// cap * tanh(x / cap). What is not finite stays, so that it is noticed. A row is a whole
+// vocabulary, so threads share it.
+void soft_cap(const Output& out, const Tensor& x, float cap) {
+  constexpr int64_t kTile = 8192;
+  require(out.has_shape_of(x), "soft_cap: shapes do not agree");
+  const int64_t width = x.width(), tiles = ceil_div(width, kTile);
+  const Rows inputs(x);
+  float* results = out.dense<float>();
+  parallel_for(x.rows() * tiles, [&](int64_t task) {
+    std::vector<float> spare;
+    const int64_t row = task / tiles, first = task % tiles * kTile;
+    const float* values = inputs.read(row, spare);
+    for (int64_t i = first; i < std::min(width, first + kTile); i += kLanes) {
+      const Floats some = load_some(values + i, width - i);
+      const Floats capped = cap * hyperbolic_tangent(some * (1 / cap));
+      store_some(results + row * width + i, some - some == 0.f ? capped : some, width - i);
+    }
+  });
+}
+REGISTER_KERNEL(soft_cap, Gil::kKeep);

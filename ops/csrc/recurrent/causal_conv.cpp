@@ -1,5 +1,5 @@
-// A depthwise causal convolution, followed by SiLU. Each task covers one sequence and one tile of
-// channels, so no two tasks touch the same state.
+// A depthwise causal convolution, and optionally SiLU. Each task covers one sequence and one tile
+// of channels, so no two tasks touch the same state.
 #include "layout.h"
 #include "registry.h"
 #include "threads.h"
@@ -7,17 +7,18 @@
 constexpr int64_t kChannelTile = 96;
 
 // states: [slots, taps - 1, channels], oldest input first. weight: [taps, channels].
+// bias: [channels].
 void causal_conv1d(const Output& out, const Output& states, const Tensor& x, const Tensor& weight,
-                   const Tensor& positions, const Tensor& starts, const Tensor& slots,
-                   const Tensor& snapshots) {
+                   const Tensor& bias, bool activates, const Tensor& positions,
+                   const Tensor& starts, const Tensor& slots, const Tensor& snapshots) {
   const int64_t tokens = x.rows(), channels = x.width(), taps = weight.rows();
-  require(out.has_shape_of(x) && weight.has_shape({taps, channels}) && states.rank == 3 &&
-              states.has_shape({states.shape[0], taps - 1, channels}),
+  require(out.has_shape_of(x) && weight.has_shape({taps, channels}) && bias.has_shape({channels}) &&
+              states.rank == 3 && states.has_shape({states.shape[0], taps - 1, channels}),
           "causal_conv1d: shapes do not agree");
   const auto spans = checked_spans(tokens, states.shape[0], positions, starts, slots, snapshots);
   const Rows inputs(x);
   float *results = out.dense<float>(), *memory = states.dense<float>();
-  const float* weights = weight.dense<float>();
+  const float *weights = weight.dense<float>(), *biases = bias.dense<float>();
   const int32_t* snapshot = snapshots.dense<int32_t>();
   const int64_t tiles = ceil_div(channels, kChannelTile);
 
@@ -46,11 +47,11 @@ void causal_conv1d(const Output& out, const Output& states, const Tensor& x, con
       std::rotate(window.begin(), window.begin() + 1, window.end());
       std::copy_n(inputs.read(row, spare) + first, count, window.back());
       for (int64_t i = 0; i < count; i += kLanes) {
-        Floats sum{};
+        Floats sum = load_some(biases + first + i, count - i);
         for (int64_t tap = 0; tap < taps; tap++)
           sum = multiply_add(load_some(window[tap] + i, count - i),
                              load_some(weights + tap * channels + first + i, count - i), sum);
-        store_some(results + row * channels + first + i, silu(sum), count - i);
+        store_some(results + row * channels + first + i, activates ? silu(sum) : sum, count - i);
       }
       if (snapshot[row] >= 0) save(snapshot[row]);
     }

@@ -1,14 +1,18 @@
-"""Mixtures of experts, Gemma 3, Mistral, Phi, SmolLM3 and Granite, on random checkpoints."""
+"""The families that have no file of their own here, on random checkpoints."""
 
+import json
 import re
 import shutil
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from corelm import SamplingParams, StartError
+from corelm.model.run.batch import Chunk, flatten
 from corelm.ops.attention import PagedAttention
+from corelm.ops.custom_op import intercept_ops
 from tests.checkpoints import (
     assert_beats_bfloat16,
     assert_calibration_pays,
@@ -34,6 +38,10 @@ def longrope(pairs, original):
     factors["long_factor"] = [1.0 + i for i in range(pairs)]
     scaling = {"type": "longrope", **factors}
     return {"rope_scaling": scaling, "original_max_position_embeddings": original}
+
+
+def yarn(original):
+    return {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": original}
 
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 41}
@@ -72,8 +80,56 @@ VARIANTS = {
     "smollm3": ("smollm3", {}),
     "smollm3, window, biases": ("smollm3", {"attention_bias": True, "mlp_bias": True, **WINDOW}),
     "granite": ("granite", {"logits_scaling": 3, "mlp_bias": True, **GRANITE}),
+    "granite moe": ("granitemoe", {"logits_scaling": 3, "attention_bias": True, **GRANITE}),
+    "granite moe, shared": (
+        "granitemoeshared",
+        {"num_local_experts": 5, "shared_intermediate_size": 9, **GRANITE},
+    ),
+    "granite 4": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "num_experts_per_tok": 0, **GRANITE},
+    ),
+    "granite 4, experts, NoPE": ("granitemoehybrid", {"position_embedding_type": "nope"}),
+    "olmo2": ("olmo2", {"attention_bias": True}),
+    "olmo3": ("olmo3", {"rope_scaling": yarn(64)}),
+    "gemma4": ("gemma4_text", {"use_double_wide_mlp": True}),
+    "gemma4, experts": (
+        "gemma4_text",
+        {
+            "enable_moe_block": True,
+            "num_experts": 7,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 37,
+        }
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}
+        | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "spread": 0.1},
+    ),
+    "gemma4 unified": (
+        "gemma4_unified_text",
+        {"head_dim": 12, "global_head_dim": 24, "sliding_window": 9, "tie_word_embeddings": False},
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        {"spread": 0.1, "swiglu_limit": 0.7, "rope_scaling": yarn(64) | {"truncate": False}},
+    ),
+    "lfm2": ("lfm2", {}),
+    "lfm2, biases": ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "lfm2 moe": ("lfm2_moe", {"routed_scaling_factor": 1.5}),
+    "lfm2 moe, plain": ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
+    "lfm3": ("lfm3", {}),
+    "lfm3, plain": (
+        "lfm3",
+        {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True},
+    ),
+    "ministral3": (
+        "ministral3",
+        {"rope_parameters": yarn(64) | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.3}},
+    ),
 }
+OWN_OPS = ["granite moe", "olmo3", "gemma4", "gemma4, experts", "gpt-oss", "lfm2 moe", "lfm3"]
+OWN_OPS += ["ministral3"]
 EACH_KIND = ["qwen3_moe", "qwen3_5_moe", "gemma3", "mistral", "phi4-mini", "smollm3", "granite"]
+EACH_KIND += OWN_OPS
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +173,7 @@ def test_each_family_is_replayed_checked_and_quantized(written, variant, tmp_pat
     assert float(re.search(r"from transformers\) +(\S+)", report)[1]) < printed / 3
 
 
-@pytest.mark.parametrize("variant", ["qwen3_moe", "gemma3", "mistral"])
+@pytest.mark.parametrize("variant", ["qwen3_moe", "gemma3", "mistral", "gemma4", "gpt-oss", "lfm3"])
 @pytest.mark.parametrize("settings", [{}, {"quantization": "int5", "kv_cache_dtype": "int8"}])
 def test_same_bits_in_any_batch_cache_and_speculation(written, variant, settings):
     folder, shared = written(variant), random_tokens(330)
@@ -152,7 +208,7 @@ def test_a_window_needs_few_blocks_and_never_reads_a_freed_one(written, variant)
 
 
 def test_compiled_mode(written, is_long):
-    for name in EACH_KIND if is_long else ["qwen3_moe"]:
+    for name in EACH_KIND if is_long else ["qwen3_moe", "gemma4"]:
         llm = eager(written(name), enforce_eager=False, dtype="float32", max_model_len=512)
         llm.generate([random_tokens(length) for length in (1, 2, 100)], seeded(3))
         assert replays(llm) and logprob_errors(llm, written(name))[0].max() < 2e-4
@@ -198,14 +254,15 @@ def test_experts_in_one_tensor_as_qwen3_5_is_published(written, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variant", "is_tied"), [("gemma3", True), ("gemma3", False), ("mistral", False)]
+    ("variant", "is_tied"),
+    [("gemma3", True), ("gemma3", False), ("mistral", False), ("ministral3", True)],
 )
 def test_the_text_model_inside_a_multimodal_checkpoint(written, tmp_path, variant, is_tied):
     tied = {"tie_word_embeddings": is_tied}
     text = AutoConfig.from_pretrained(written(variant)).to_dict() | tied
     vision = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2}
     vision |= {"intermediate_size": 8, "image_size": 32}
-    outer = "mistral3" if variant == "mistral" else variant
+    outer = variant if variant == "gemma3" else "mistral3"
     config = AutoConfig.for_model(
         outer, text_config=text, vision_config=vision, mm_tokens_per_image=4, **tied
     )
@@ -224,21 +281,113 @@ def test_the_text_model_inside_a_multimodal_checkpoint(written, tmp_path, varian
     ("variant", "changes", "named"),
     [
         ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"sliding_window": None}, "sliding_window must be"),
         ("qwen3_moe", {"num_experts_per_tok": 8}, "must not exceed"),
         ("qwen3_moe", {"moe_intermediate_size": 38}, r"experts.0.gate_proj.weight has shape"),
         ("granite", {"logits_scaling": 0}, "logits_scaling must be"),
         (
             "mistral",
-            {"model_type": "mistral3", "text_config": {"model_type": "ministral3"}},
+            {"model_type": "mistral3", "text_config": {"model_type": "qwen2"}},
             "implemented",
         ),
-        ("mistral", {"model_type": "bert", "architectures": ["BertModel"]}, "BertModel.*encoder"),
+        (
+            "mistral",
+            {"model_type": "electra", "architectures": ["ElectraModel"]},
+            "ElectraModel.*bert",
+        ),
+        ("mistral", {"model_type": "qwen4"}, "nearest that works, Qwen/Qwen3.5-4B"),
+        ("granite 4", {"layer_types": ["mamba", "attention"]}, "nearest.*granite-4.0-micro"),
+        ("gemma4", {"num_kv_shared_layers": 5}, "num_kv_shared_layers 5"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "is_causal|use_bidirectional"),
+        ("gemma4", {"per_layer_config": {"1": {"intermediate_size": 9}}}, "per_layer_config"),
     ],
 )
 def test_what_is_not_implemented_is_refused(written, tmp_path, variant, changes, named):
     folder = shutil.copytree(written(variant), tmp_path / "copy")
     edit_json(folder / "config.json", **changes)
+    if "shape" not in named:
+        (folder / "model.safetensors").unlink()  # so it is refused before a download
     with pytest.raises(StartError, match=named):
         eager(folder)
+
+
+@pytest.mark.parametrize("variant", ["gemma4", "gpt-oss", "lfm3"])
+def test_a_restart_has_the_same_bits_from_prepared_weights_and_from_disk(
+    written, variant, tmp_path, caplog
+):
+    folders = {
+        "cache_dir": str(tmp_path / "prepared"),
+        "prefix_cache_dir": str(tmp_path / "prefixes"),
+    }
+    first, prompt = eager(written(variant), **folders), [random_tokens(330)]
+    expected = essence(first.generate(prompt, seeded()))
+    first._engine.disk.finish()
+    first._engine.prepared.finish()
+    with caplog.at_level("INFO", "corelm"):
+        again = eager(written(variant), **folders).generate(prompt, seeded())
+    assert essence(again) == expected and again[0].num_cached_tokens == 320
+    assert "Using the prepared weights" in caplog.text
+
+
+def test_gemma4_as_it_is_published(written, tmp_path):
+    """It has other parts, and projections that the layers which reuse a cache never read."""
+
+    def publish(weights):
+        weights["model.layers.5.self_attn.k_proj.weight"] = torch.ones(80, 48)
+        for name in [*weights]:
+            weights[name.replace("model.", "model.language_model.", 1)] = weights.pop(name)
+        weights["model.audio_tower.layers.0.weight"] = torch.ones(1)
+
+    edit_weights(folder := shutil.copytree(source := written("gemma4"), tmp_path / "copy"), publish)
+    text = json.loads((source / "config.json").read_text())
+    del text["per_layer_config"], text["architectures"]
+    outer = {"model_type": "gemma4", "architectures": ["Gemma4ForConditionalGeneration"]}
+    (folder / "config.json").write_text(
+        json.dumps(outer | {"text_config": text | {"global_head_dim": 40}})
+    )
+    llm = eager(folder)
+    assert llm.generate("Hi", seeded(5)) == eager(source).generate("Hi", seeded(5))
+    assert passes_check(folder)
+    [table] = llm._engine.runner.model.embed_tokens_per_layer.weight.operands
+    spans = (line.split()[0].split("-") for line in open("/proc/self/maps") if str(folder) in line)  # noqa: PTH123, SIM115
+    assert any(int(start, 16) <= table.data_ptr() < int(end, 16) for start, end in spans)
+
+
+def test_gemma4_prefills_only_the_layers_that_have_a_cache(written):
+    model, rows = eager(written("gemma4"))._engine.runner.model, {}
+
+    def count(op, *args):
+        rows[op.path] = len(args[0])
+        return op.forward(*args)
+
+    with torch.inference_mode(), intercept_ops(count):
+        model(*flatten([Chunk(random_tokens(30), 0, [0], 1)]))
+    assert [rows[f"layers.{i}.self_attn.qkv_proj"] for i in range(6)] == [30] * 4 + [1] * 2
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    """transformers' own decoder gives the checkpoint that it is compared with."""
+    plain = write_tiny(tmp_path / "plain", "gpt_oss", hidden_size=64, intermediate_size=96)
+    packed, stored = shutil.copytree(plain, tmp_path / "packed"), {}
+
+    def replace_experts(weights):
+        for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+            count, inputs, outputs = weights[name].shape
+            blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 124, blocks.shape[:3], dtype=torch.uint8)
+            weights[name] = convert_moe_packed_tensors(blocks, scales)
+            stored.update({name: None, f"{name}_blocks": blocks, f"{name}_scales": scales})
+
+    def pack(weights):
+        weights |= stored
+        for name in [name for name in stored if stored[name] is None]:
+            del weights[name]
+
+    edit_weights(plain, replace_experts)
+    edit_weights(packed, pack)
+    edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    ours, theirs = logprob_errors(llm := eager(packed, quantization="mxfp4"), plain)
+    assert replays(llm) and ours.mean() < theirs.mean() and passes_check(packed)
+    assert logprob_errors(eager(packed, quantization="int8"), plain)[0].mean() < 3 * theirs.mean()
+    expected = pytest.approx(quantize_to(plain, tmp_path / "from plain"), rel=0.3)
+    assert quantize_to(packed, tmp_path / "int4") == expected and passes_check(tmp_path / "int4")
