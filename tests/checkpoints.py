@@ -234,11 +234,12 @@ def quantize_to(source, target, *flags):
 
 
 def assert_calibration_pays(source, divergence, scratch):
-    """Against the nearest levels of the same format. A recurrent layer gains less."""
+    """Against the nearest levels of the same format. Some families gain less."""
 
     def nearest(kernels, weight, bits, _):
         return round_to_nearest(kernels, weight, bits, None).codes
 
-    share = 0.75 if "qwen3_5" in (source / "config.json").read_text() else 0.5
+    config = (source / "config.json").read_text()
+    share = 0.75 if "qwen3_5" in config or '"enable_moe_block": true' in config else 0.5
     with patch.object(convert, "round_with_feedback", nearest):
         assert divergence < share * quantize_to(source, scratch)

@@ -102,7 +102,7 @@ VARIANTS = {
             "moe_intermediate_size": 37,
         }
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}
-        | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "spread": 0.1},
+        | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0},
     ),
     "gemma4 unified": (
         "gemma4_unified_text",
