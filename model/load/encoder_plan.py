@@ -18,6 +18,7 @@ from corelm.model.load.plan import ModelPlan, op_config
 from corelm.model.prepared.cache import PreparedCache
 from corelm.model.sources import find_source
 from corelm.model.sources.base import Shapes
+from corelm.model.sources.safetensors import SINGLE
 from corelm.ops.layer import Layer
 from corelm.ops.linear import Linear
 
@@ -90,6 +91,12 @@ def with_weights(
     wanted = [p.name for part in model.walk() for p in part.parameters]
     unused = [start for start in UNUSED if not any(name.startswith(start) for name in wanted)]
     plan.source.open((*unused, *DERIVED))
+    for module in plan.modules:
+        if not (plan.source.folder / module.folder / SINGLE).exists():
+            raise StartError(
+                f"{module.folder} has no {SINGLE}, and only safetensors are read: load the model "
+                "with sentence-transformers, and save it again"
+            )
     is_auto = DTYPES[settings.dtype] == "auto"
     dtype = _fastest_dtype(plan, model) if is_auto else getattr(torch, DTYPES[settings.dtype])
     widths = sum(

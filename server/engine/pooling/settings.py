@@ -13,6 +13,11 @@ from corelm.model.encoders.modules import KINDS, Module
 from corelm.model.load.encoder_plan import EncoderPlan
 from corelm.model.load.plan import ModelPlan
 from corelm.model.sources.files import read_json
+from corelm.server.engine.pooling.module_files import (
+    check_encoders_transformer,
+    check_wiring,
+    transformer_file,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +92,7 @@ def read_encoder_pooling(plan: EncoderPlan, given: Mapping[str, Any] | None) -> 
     """Without its files, an encoder takes the mean, as in sentence-transformers."""
     source, folder = plan.config.source, plan.source.folder
     _refuse_own_code(source)
-    pooling = _read_or_explain(folder)
+    pooling = _read_or_explain(folder, is_encoder=True)
     if plan.classifies and not pooling.mode:
         if source.num_labels != 1:
             raise StartError(
@@ -113,7 +118,7 @@ def _gives_probabilities(folder: Path, source: Any) -> bool:
     """Each release of sentence-transformers has saved a cross-encoder's choice in another place."""
     activation = (
         _optional_json(folder / GENERAL_FILE).get("activation_fn")
-        or getattr(source, "sentence_transformers", {}).get("activation_fn")
+        or (getattr(source, "sentence_transformers", None) or {}).get("activation_fn")
         or getattr(source, "sbert_ce_default_activation_function", None)
     )
     return _is_sigmoid(activation or "Sigmoid")
@@ -142,8 +147,10 @@ def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _read_or_explain(folder: Path) -> Pooling:
+def _read_or_explain(folder: Path, is_encoder: bool = False) -> Pooling:
     try:
+        if is_encoder:
+            check_encoders_transformer(folder)
         return _read_files(folder)
     except StartError:
         raise
@@ -155,7 +162,7 @@ def _read_or_explain(folder: Path) -> Pooling:
 
 
 def _read_files(folder: Path) -> Pooling:
-    names = GENERAL_FILE, "sentence_bert_config.json", "tokenizer_config.json"
+    names = GENERAL_FILE, transformer_file(folder).name, "tokenizer_config.json"
     general, encoder, tokenizer = (_optional_json(folder / name) for name in names)
     prompts = {name: prompt or "" for name, prompt in (general.get("prompts") or {}).items()}
     pooling = Pooling(
@@ -172,6 +179,12 @@ def _read_files(folder: Path) -> Pooling:
     listed = json.loads(path.read_bytes()) if (path := folder / "modules.json").exists() else []
     for module in listed:
         kind, path = module["type"].rpartition(".")[2], folder / module["path"] / "config.json"
+        if not module["type"].startswith("sentence_transformers."):
+            raise StartError(f"modules.json: the module {module['type']} is not implemented")
+        if pooling.is_cross_encoder:
+            raise StartError("modules.json: the module that gives scores must be the last")
+        if kind in (*KINDS, "Normalize"):
+            check_wiring(module["path"], _optional_json(path))
         if kind == "Pooling":
             own = read_json(path)
             pooling = replace(

@@ -153,7 +153,7 @@ def test_old_layouts_load(tmp_path):
         weights["bert.embeddings.position_ids"] = torch.arange(600)[None]
 
     edit_weights(folder, make_old)
-    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    (folder / "sentence_roberta_config.json").write_text('{"do_lower_case": true}')
     assert_near(vectors(exact(folder), ["ABC"]), expected)
 
 
@@ -232,3 +232,35 @@ def test_damaged_weights_give_an_error(tmp_path):
     with pytest.raises(RequestError, match="not finite"):
         llm.embed([[1, 2], [1, 299]])
     assert vectors(llm, [[1, 2]]).isfinite().all()
+
+
+POOLER_OUTPUT = {"text": {"method": "forward", "method_output_name": "pooler_output"}}
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "named"),
+    [
+        ("sentence_bert_config.json", {"modality_config": POOLER_OUTPUT}, "pooler_output"),
+        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "fill-mask"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 9}}}, "kwargs"),
+        ("sentence_bert_config.json", {"config_args": {"hidden_act": "relu"}}, "config_args"),
+        ("2_Dense/config.json", {"module_input_name": "token_embeddings"}, "token_embeddings"),
+        ("3_Normalize/config.json", {"module_output_name": "other"}, "module_output_name"),
+        ("2_Dense/config.json", {"module_output_name": "scores"}, "must be the last"),
+        ("2_Dense/config.json", {}, "2_Dense has no model.safetensors"),
+    ],
+)
+def test_files_that_ask_for_another_vector_are_refused(tmp_path, file, changes, named):
+    modules = ("Pooling", {}), ("Dense", {"out_features": 1}), ("Normalize", {})
+    add_modules(write_encoder(tmp_path), *modules)
+    (tmp_path / "sentence_bert_config.json").write_text("{}")
+    edit_json(tmp_path / file, **changes)
+    with pytest.raises(StartError, match=named):
+        LLM(tmp_path)
+
+
+def test_a_module_with_its_own_code_is_refused(tmp_path):
+    path = add_modules(write_encoder(tmp_path), ("Pooling", {})) / "modules.json"
+    path.write_text(path.read_text().replace("sentence_transformers.models.Pool", "own.Pool"))
+    with pytest.raises(StartError, match=r"own\.Pooling"):
+        LLM(tmp_path)
