@@ -63,6 +63,7 @@ class Encoder(Layer):
     known_keys: ClassVar[set[str]]
     eps_key: ClassVar[str]
     layers_name: ClassVar[str] = "layers"  # in the checkpoint
+    has_token_types: ClassVar[bool] = False
 
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
         raise NotImplementedError

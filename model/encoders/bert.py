@@ -65,7 +65,7 @@ class Bert(Encoder):
     known_keys |= {"hidden_dropout_prob", "attention_probs_dropout_prob"}
     eps_key, layers_name = "layer_norm_eps", "encoder.layer"
     layer_class: ClassVar[type[BertLayer]] = BertLayer
-    has_token_types: ClassVar[bool] = True
+    has_token_types = True
     classifier_names = "pooler.dense", "classifier"
 
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:

@@ -20,7 +20,7 @@ from corelm.model.check.at_start import sound_ops
 from corelm.model.check.encoder import check_encoder
 from corelm.model.encoders.base import Text
 from corelm.model.load.encoder_loader import load_encoder
-from corelm.model.load.encoder_plan import plan_encoder, with_weights
+from corelm.model.load.encoder_plan import EncoderPlan, plan_encoder, with_weights
 from corelm.model.load.memory import Footprint
 from corelm.model.prepared.cache import PreparedCache
 from corelm.model.restore import check_or_recall
@@ -28,15 +28,21 @@ from corelm.ops.runtime.threads import Team
 from corelm.server.engine.pooling.encoder_metrics import EncoderMetrics
 from corelm.server.engine.pooling.pooler import Pooler
 from corelm.server.engine.pooling.sequence import NOT_FINITE, PoolingRequest
-from corelm.server.engine.pooling.settings import read_encoder_pooling, with_pooling_overrides
+from corelm.server.engine.pooling.settings import (
+    Pooling,
+    read_encoder_pooling,
+    with_pooling_overrides,
+)
 from corelm.server.engine.request import EngineRequest, Event
 from corelm.server.engine.validation import RequestValidator
+from corelm.server.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 STEP_SECONDS = 0.002  # a step ends with the first layer that passes this
 NARROW = 512  # below this width, twice the tokens fit in the CPU's caches
-DECODERS_SETTINGS = ("speculative_config", "prefix_cache_dir", "kv_cache_memory_bytes")
+DECODERS_SETTINGS = ["speculative_config", "override_generation_config"]
+DECODERS_SETTINGS += ["prefix_cache_dir", "kv_cache_memory_bytes", "kv_cache_dtype"]
 
 
 class EncoderEngine:
@@ -47,8 +53,7 @@ class EncoderEngine:
     def __init__(
         self, settings: EngineConfig, may_pin: bool, prepared: PreparedCache, beside: Footprint
     ) -> None:
-        if name := next((name for name in DECODERS_SETTINGS if getattr(settings, name)), None):
-            raise StartError(f"an encoder has no use for --{name.replace('_', '-')}: leave it out")
+        _refuse_decoders_settings(settings)
         self.settings, self.prepared = (settings := with_pooling_overrides(settings)), prepared
         threads = plan_threads(settings.threads, Machine(), may_pin)
         plan = plan_encoder(settings, prepared)
@@ -67,8 +72,10 @@ class EncoderEngine:
             backend = self.validator.tokenizer.backend
             steps = normalizers.Lowercase(), backend.normalizer
             backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
-        if pooling.is_cross_encoder and plan.width != 1:
-            raise StartError(f"a reranker has one label, and this classifier has {plan.width}")
+        if pooling.is_cross_encoder:
+            _check_reranker(plan, pooling, self.validator.tokenizer)
+        elif (pooling.dimensions or 0) > plan.width:
+            raise StartError(f"dimensions, or truncate_dim, must be from 1 to {plan.width}")
         self.pooler = Pooler(
             replace(pooling, max_len=length), self.validator, plan.width, threads.size
         )
@@ -144,3 +151,24 @@ class EncoderEngine:
             self._batch.append((request, choice))
             room -= len(request.prompts[choice])
             yield Text(request.prompts[choice], request.token_types[choice])
+
+
+def _refuse_decoders_settings(settings: EngineConfig) -> None:
+    defaults = EngineConfig(model=settings.model)
+    for name in DECODERS_SETTINGS:
+        if getattr(settings, name) != getattr(defaults, name):
+            raise StartError(f"an encoder has no use for --{name.replace('_', '-')}: leave it out")
+
+
+def _check_reranker(plan: EncoderPlan, pooling: Pooling, tokenizer: Tokenizer) -> None:
+    if plan.width != 1:
+        raise StartError(f"a reranker has one label, and this classifier has {plan.width}")
+    if pooling.dimensions:
+        raise StartError("a reranker's score has no dimensions: leave that setting out")
+    if plan.family.has_token_types and tokenizer.spec.gives_token_types:
+        given = 1 + max(tokenizer.backend.encode("a", "a").type_ids, default=0)
+        if 0 < (known := plan.config.source.type_vocab_size) < given:
+            raise StartError(
+                f"the tokenizer gives {given} token types, and type_vocab_size is {known}: use the "
+                "model's own tokenizer, or take token_type_ids out of its model_input_names"
+            )

@@ -264,3 +264,22 @@ def test_a_module_with_its_own_code_is_refused(tmp_path):
     path.write_text(path.read_text().replace("sentence_transformers.models.Pool", "own.Pool"))
     with pytest.raises(StartError, match=r"own\.Pooling"):
         LLM(tmp_path)
+
+
+def test_token_types_that_the_model_lacks_are_refused_at_the_start(tmp_path):
+    with pytest.raises(StartError, match="type_vocab_size"):
+        LLM(write_cross_encoder(tmp_path, type_vocab_size=1))
+
+
+@pytest.mark.parametrize(
+    ("write", "settings", "named"),
+    [
+        (write_encoder, {"kv_cache_dtype": "int8"}, "--kv-cache-dtype"),
+        (write_encoder, {"override_generation_config": {"top_k": 1}}, "--override-generation"),
+        (write_encoder, {"pooler_config": {"dimensions": 55}}, "from 1 to 54"),
+        (write_cross_encoder, {"pooler_config": {"dimensions": 1}}, "no dimensions"),
+    ],
+)
+def test_a_setting_that_cannot_apply_is_refused(tmp_path, write, settings, named):
+    with pytest.raises(StartError, match=named):
+        LLM(write(tmp_path), **settings)
