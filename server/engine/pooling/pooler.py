@@ -135,7 +135,7 @@ class Pooler:
 
             encoded = [partial(encode_query, text) for text in queries]
             encoded += [partial(encode_document, text) for text in documents]
-            request = self._request(encoded, cache_salt, most_tokens)
+            request = self._request(encoded, cache_salt, most_tokens, len(queries))
             return Task(request, partial(_cosines, request, len(queries), pooling.dimensions))
 
         def join(query: str, document: str) -> str:
@@ -209,8 +209,13 @@ class Pooler:
         return prompt
 
     def _request(
-        self, encoders: Sequence[Callable[[], Text]], cache_salt: str | None, most_tokens: float
+        self,
+        encoders: Sequence[Callable[[], Text]],
+        cache_salt: str | None,
+        most_tokens: float,
+        queries: int = 0,
     ) -> PoolingRequest:
+        """If the first texts are `queries`, an error counts the documents from after them."""
         kept: list[Text] = []
         total = 0
         try:
@@ -222,7 +227,8 @@ class Pooler:
                 self.validator.check_ids("input", [max(text.token_ids)])
                 kept.append(text)
         except RequestError as error:
-            raise RequestError(f"input {len(kept)}: {error}", error.param) from error
+            which = f"query {len(kept)}" if len(kept) < queries else f"input {len(kept) - queries}"
+            raise RequestError(f"{which}: {error}", error.param) from error
         return PoolingRequest(
             [[*text.token_ids] for text in kept],
             SamplingParams(max_tokens=0),

@@ -163,3 +163,9 @@ def test_a_config_file_may_list_them(tmp_path, text):
 def test_a_mistake_in_the_flag_is_named(tiny, given, named):
     with pytest.raises(StartError, match=named):
         LLM(tiny, pooling_model=given)
+
+
+@pytest.mark.parametrize("model", ["rerank", "embed", "decoder"])
+def test_a_long_document_is_named_by_its_own_index(together, model):
+    body = {"model": model, "query": "Why?", "documents": ["a", "b" * 50000, "c"]}
+    assert together.refusal("/rerank", **body)["message"].startswith("input 1:")
