@@ -35,16 +35,20 @@ class PromptFitter:
         self.limit = tokens if tokens and tokens > 0 else max_len
 
     def single(self, given: Input, adds_special: bool) -> list[int]:
-        if not isinstance(given, str):
-            self._require_room(len(given))
-            return list(self._cut(given, self.limit))
-        ids = self.tokenizer.encode(self._affordable(given), adds_special)
+        ids = (
+            self.tokenizer.encode(self._affordable(given), adds_special)
+            if isinstance(given, str)
+            else [*given]
+        )
         if len(ids) <= self.limit:
             return ids
         special, around = (self.tokenizer.encode(text, adds_special) for text in ("", "a"))
-        self._require_room(len(ids), len(special))
         before = next((i for i, own in enumerate(special) if own != around[i]), len(special))
-        body = ids[before : len(ids) - len(special) + before]
+        end = len(ids) - len(special) + before
+        if [*ids[:before], *ids[end:]] != special:  # token ids may come without them
+            special, before, end = [], 0, len(ids)
+        self._require_room(len(ids), len(special))
+        body = ids[before:end]
         return [*special[:before], *self._cut(body, self.limit - len(special)), *special[before:]]
 
     def pair(self, join: Callable[[str], str], document: str, adds_special: bool) -> list[int]:
@@ -68,7 +72,9 @@ class PromptFitter:
         if fixed + length > self.limit:
             self._require_room(fixed + length, fixed)
         if (length := min(length, self.limit - fixed)) < len(own):
-            own.truncate(length, direction="left" if self.keeps_end else "right")
+            # What the last cut takes off is kept in pieces, and each is paired with the query.
+            for kept in (length + 1, length):
+                own.truncate(kept, direction="left" if self.keeps_end else "right")
         return backend.post_process(query, own)
 
     def encoding(self, text: str) -> Encoding:

@@ -14,6 +14,7 @@ from corelm.server.cli import run_batch
 from corelm.server.cli.flags import engine_config, parse_flags
 from corelm.server.cli.serve import serve_parser
 from corelm.server.engine.pooling import encoder_engine
+from corelm.server.engine.pooling.prompts import PromptFitter, Truncation
 from tests.checkpoints import eager
 from tests.encoders import TEXTS, scores, vectors, write_cross_encoder, write_encoder
 from tests.servers import metric, open_request, threaded_server, user, wait_until
@@ -169,3 +170,17 @@ def test_a_mistake_in_the_flag_is_named(tiny, given, named):
 def test_a_long_document_is_named_by_its_own_index(together, model):
     body = {"model": model, "query": "Why?", "documents": ["a", "b" * 50000, "c"]}
     assert together.refusal("/rerank", **body)["message"].startswith("input 1:")
+
+
+def test_what_is_cut_off_a_document_is_not_paired_with_the_query(together):
+    """The tokenizer would keep it in pieces, and copy the query for each."""
+    tokenizer = together.worker.engine.members[2].validator.tokenizer
+    fitter = PromptFitter(tokenizer, 600, Truncation(-1, per_document=1))
+    assert len(fitter.typed_pair(fitter.encoding("Why?"), "b" * 1000).overflowing) <= 1
+
+
+def test_token_ids_keep_their_special_tokens_when_cut(together):
+    ids = together.ok("/tokenize", model="embed", prompt="abcdefgh")["tokens"]
+    for side, kept in (("right", "abc"), ("left", "fgh")):
+        found = embeddings(together, ids, truncate_prompt_tokens=5, truncation_side=side)
+        assert torch.equal(found, embeddings(together, kept))
