@@ -29,6 +29,8 @@ def choose_model(engine: AnyEngine, name: str | None, job: Job, any_name: bool =
             f"the model {name[:200]!r} is not served here: use {names}", "model", 404
         )
     advice = f"use {names}" if able else ADVICE[job]
+    if job == "generate" and not able and any(member.validator.has_head for member in members):
+        advice = "only the first model generates, so put the chat model before --pooling-model"
     subject = named or members[0]
     own = subject.settings.model_names[0]
     raise RequestError(f"the model {own!r} {_kind(subject)}, and cannot {job}: {advice}", "model")

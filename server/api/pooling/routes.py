@@ -10,6 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from corelm.configs.errors import RequestError
 from corelm.server.api.http.service import MAX_CHOICES, Service, ServiceArg
 from corelm.server.api.pooling.reply import PoolingBody, PoolingReply
+from corelm.server.engine.pooling.encoder_engine import EncoderEngine
 from corelm.server.engine.pooling.pooler import Task
 from corelm.server.engine.pooling.prompts import Truncation
 from corelm.server.engine.pooling.sequence import Vector
@@ -70,11 +71,14 @@ class PairsBody(PoolingBody):
     def task(self, service: Service, queries: list[str], documents: list[str]) -> Task:
         pooler = self.pooler(service)
         is_main = pooler.validator is service.validator  # the flag's template is for that model
+        template = service.settings.chat.chat_template if is_main else None
+        if template and isinstance(self.engine(service), EncoderEngine):
+            raise RequestError("an encoder has no use for --chat-template: serve it without one")
         return pooler.score(
             queries,
             documents,
             instruction=self.instruction,
-            template=service.settings.chat.chat_template if is_main else None,
+            template=template,
             is_probability=self.use_activation,
             **self.options(),
         )
@@ -94,6 +98,19 @@ class RerankBody(PairsBody):
     return_documents: bool = True
 
 
+def _refuse_foreign_ids(inputs: list[Any], special: list[int]) -> None:
+    """LangChain sends the ids of OpenAI's tokenizer, and a large vocabulary would take them."""
+    ends = {*special[:1], *special[-1:]}
+    for index, given in enumerate(inputs):
+        if given and not isinstance(given, str) and not ends <= {given[0], given[-1]}:
+            raise RequestError(
+                f"input {index}: these token ids lack this model's special tokens, {special}, so "
+                "they may be another tokenizer's: send text (in LangChain, set "
+                "check_embedding_ctx_length=False), or set add_special_tokens to false",
+                "input",
+            )
+
+
 @router.post("/v1/embeddings")
 def create_embeddings(body: EmbeddingBody, service: ServiceArg) -> Response:
     pooler, given = body.pooler(service), body.input
@@ -101,6 +118,8 @@ def create_embeddings(body: EmbeddingBody, service: ServiceArg) -> Response:
     inputs: list[Any] = [given] if is_single else list(given)
     if len(inputs) > MAX_CHOICES:
         raise RequestError(f"send at most {MAX_CHOICES} inputs at a time", "input")
+    if body.add_special_tokens and isinstance(body.engine(service), EncoderEngine):
+        _refuse_foreign_ids(inputs, pooler.validator.tokenizer.encode(""))
     task = pooler.embed(
         inputs,
         dimensions=body.dimensions,

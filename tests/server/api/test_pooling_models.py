@@ -184,3 +184,19 @@ def test_token_ids_keep_their_special_tokens_when_cut(together):
     for side, kept in (("right", "abc"), ("left", "fgh")):
         found = embeddings(together, ids, truncate_prompt_tokens=5, truncation_side=side)
         assert torch.equal(found, embeddings(together, kept))
+
+
+def test_another_tokenizers_ids_are_refused(together):
+    ids = together.ok("/tokenize", model="embed", prompt="abc")["tokens"]
+    message = together.refusal("/v1/embeddings", input=[ids, ids[1:-1]])["message"]
+    assert message.startswith("input 1:") and "check_embedding_ctx_length" in message
+    bare = embeddings(together, ids[1:-1], add_special_tokens=False)
+    assert torch.equal(bare, embeddings(together, "abc", add_special_tokens=False))
+
+
+def test_a_chat_model_in_second_place_and_an_idle_template_are_explained(reranker, tiny):
+    with threaded_server(reranker, chat={"chat_template": "x"}, pooling_model=str(tiny)) as client:
+        refusal = client.refusal("/v1/chat/completions", model=str(tiny), messages=user("Hi"))
+        assert "only the first model generates" in refusal["message"]
+        refusal = client.refusal("/rerank", query="a", documents=["b"])
+        assert "--chat-template" in refusal["message"]
