@@ -108,14 +108,14 @@ class PromptFitter:
         return prompt
 
     def _require_room(self, length: int, uncuttable: int = 0) -> None:
-        if length > self.limit and not self.may_cut:
-            raise self._too_long(f"{length} tokens")
         if uncuttable >= self.limit:
             raise RequestError(
                 f"{uncuttable} tokens cannot be truncated, and {self.limit} are allowed: shorten "
                 "the query or instruction, or allow more",
                 "truncate_prompt_tokens",
             )
+        if length > self.limit and not self.may_cut:
+            raise self._too_long(f"{length} tokens")
 
     def _too_long(self, size: str) -> RequestError:
         return RequestError(

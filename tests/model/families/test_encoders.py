@@ -170,6 +170,8 @@ def test_long_inputs_are_refused_by_index_or_cut(tmp_path):
     assert_near(scores(llm, "Why?", TEXTS, max_tokens_per_doc=5), short)
     with pytest.raises(RequestError, match="shorten the query"):
         llm.score("Why?" * 10, TEXTS, max_tokens_per_doc=5)
+    with pytest.raises(RequestError, match="shorten the query"):
+        llm.score("Why?" * 10, TEXTS)
     assert_near(
         scores(exact(folder, max_model_len=600), "Why?", TEXTS), logits(folder, "Why?", TEXTS)
     )
