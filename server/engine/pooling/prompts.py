@@ -71,10 +71,10 @@ class PromptFitter:
         length = min(len(own), self.per_document or len(own))
         if fixed + length > self.limit:
             self._require_room(fixed + length, fixed)
-        if (length := min(length, self.limit - fixed)) < len(own):
-            # What the last cut takes off is kept in pieces, and each is paired with the query.
-            for kept in (length + 1, length):
-                own.truncate(kept, direction="left" if self.keeps_end else "right")
+        # By halves, since a cut keeps the rest in pieces of that length, each to join the query.
+        while (length := min(length, self.limit - fixed)) < len(own):
+            kept = max(length, len(own) // 2)
+            own.truncate(kept, direction="left" if self.keeps_end else "right")
         return backend.post_process(query, own)
 
     def encoding(self, text: str) -> Encoding:

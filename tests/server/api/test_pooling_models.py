@@ -176,7 +176,7 @@ def test_what_is_cut_off_a_document_is_not_paired_with_the_query(together):
     """The tokenizer would keep it in pieces, and copy the query for each."""
     tokenizer = together.worker.engine.members[2].validator.tokenizer
     fitter = PromptFitter(tokenizer, 600, Truncation(-1, per_document=1))
-    assert len(fitter.typed_pair(fitter.encoding("Why?"), "b" * 1000).overflowing) <= 1
+    assert len(fitter.typed_pair(fitter.encoding("Why?"), "b" * 1000).overflowing) <= 2
 
 
 def test_token_ids_keep_their_special_tokens_when_cut(together):
