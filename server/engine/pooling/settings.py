@@ -165,6 +165,8 @@ def _read_files(folder: Path) -> Pooling:
     names = GENERAL_FILE, transformer_file(folder).name, "tokenizer_config.json"
     general, encoder, tokenizer = (_optional_json(folder / name) for name in names)
     prompts = {name: prompt or "" for name, prompt in (general.get("prompts") or {}).items()}
+    if (name := general.get("default_prompt_name")) and name not in prompts:
+        raise StartError(f"{GENERAL_FILE}: default_prompt_name {name!r} is none of its prompts")
     pooling = Pooling(
         mode="",
         normalizes=False,
@@ -172,9 +174,9 @@ def _read_files(folder: Path) -> Pooling:
         has_template="message" in encoder.get("modality_config", ()),
         template_options=encoder.get("processing_kwargs", {}).get("chat_template", {}),
         prompts=prompts,
-        default_prompt=prompts[name] if (name := general.get("default_prompt_name")) else "",
-        max_len=int(encoder.get("max_seq_length") or tokenizer.get("model_max_length") or 0),
-        dimensions=general.get("truncate_dim"),
+        default_prompt=prompts.get(name, ""),
+        max_len=_count(encoder, "max_seq_length") or _count(tokenizer, "model_max_length"),
+        dimensions=_count(general, "truncate_dim") or None,
     )
     listed = json.loads(path.read_bytes()) if (path := folder / "modules.json").exists() else []
     for module in listed:
@@ -207,6 +209,16 @@ def _read_files(folder: Path) -> Pooling:
         elif kind not in ("Transformer", "Dropout"):
             raise StartError(f"modules.json: the module {kind} is not implemented")
     return pooling
+
+
+def _count(own: Mapping[str, Any], key: str) -> int:
+    """0 if it is not set."""
+    try:
+        if (count := int(own.get(key) or 0)) >= 0:
+            return count
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise StartError(f"the checkpoint's {key} is {own[key]!r}: make it a whole number above 0")
 
 
 def _is_sigmoid(activation: str) -> bool:

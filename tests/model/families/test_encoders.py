@@ -249,14 +249,16 @@ POOLER_OUTPUT = {"text": {"method": "forward", "method_output_name": "pooler_out
         ("2_Dense/config.json", {"module_input_name": "token_embeddings"}, "token_embeddings"),
         ("3_Normalize/config.json", {"module_output_name": "other"}, "module_output_name"),
         ("2_Dense/config.json", {"module_output_name": "scores"}, "must be the last"),
+        ("sentence_bert_config.json", {"max_seq_length": torch.inf}, "max_seq_length is inf"),
+        ("config_sentence_transformers.json", {"truncate_dim": -1}, "truncate_dim is -1"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "q"}, "none of its prompts"),
         ("2_Dense/config.json", {}, "2_Dense has no model.safetensors"),
     ],
 )
 def test_files_that_ask_for_another_vector_are_refused(tmp_path, file, changes, named):
     modules = ("Pooling", {}), ("Dense", {"out_features": 1}), ("Normalize", {})
     add_modules(write_encoder(tmp_path), *modules)
-    (tmp_path / "sentence_bert_config.json").write_text("{}")
-    edit_json(tmp_path / file, **changes)
+    (tmp_path / file).write_text(json.dumps({"out_features": 1} | changes))
     with pytest.raises(StartError, match=named):
         LLM(tmp_path)
 
