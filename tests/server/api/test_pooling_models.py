@@ -117,6 +117,8 @@ def test_metrics_name_each_model(together):
 def test_an_encoder_serves_alone(embedder):
     with threaded_server(embedder) as client:
         assert embeddings(client, TEXTS).shape == (3, 54)
+        late = client.refusal("/v1/embeddings", input=["a"] * 37 + ["b" * 700] * 30)
+        assert "input 37:" in late["message"]
         assert "input 1" in client.refusal("/v1/embeddings", input=["a", "b" * 700])["message"]
         refusal = client.refusal("/v1/chat/completions", messages=user("Hi"))
         assert "cannot generate" in refusal["message"]
