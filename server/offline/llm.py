@@ -159,7 +159,10 @@ class LLM:
             raise RequestError("max_tokens_per_doc must be at least 0", "max_tokens_per_doc")
         if params.dimensions or not (queries and documents):
             raise RequestError("score takes at least one query and document, and no dimensions")
-        task = self._pooler("score").score(
+        pooler = self._pooler("score")
+        if not (chat_template or pooler.validator is self._engine.validator):
+            source = None  # LLM's own template is for its first model
+        task = pooler.score(
             queries,
             documents,
             Truncation(

@@ -34,6 +34,7 @@ Texts = Annotated[
 
 class EmbeddingBody(PoolingBody):
     not_implemented = PoolingBody.not_implemented | {"messages": None, "embed_dtype": "float32"}
+    not_implemented |= {"input_type": None}  # prompt_name does that job
     job = "embed"
 
     input: (
@@ -72,8 +73,6 @@ class PairsBody(PoolingBody):
         pooler = self.pooler(service)
         is_main = pooler.validator is service.validator  # the flag's template is for that model
         template = service.settings.chat.chat_template if is_main else None
-        if template and isinstance(self.engine(service), EncoderEngine):
-            raise RequestError("an encoder has no use for --chat-template: serve it without one")
         return pooler.score(
             queries,
             documents,

@@ -15,6 +15,7 @@ from corelm.model.encoders.base import Text
 from corelm.model.layers import CausalLM
 from corelm.model.load.plan import ModelPlan
 from corelm.model.run.runner import Runner
+from corelm.ops.capped_head import CappedHead
 from corelm.ops.scaling import ScaledRMSNorm
 from corelm.server.engine.pooling.in_threads import in_threads
 from corelm.server.engine.pooling.prompts import Input, PromptFitter, Truncation
@@ -49,7 +50,8 @@ class Pooler:
         self.pooling, self.validator, self.width = pooling, validator, width
         self._threads = min(threads, MOST_TOKENIZERS)
         self.max_len = min(validator.max_len, pooling.max_len or validator.max_len)
-        self._factor, self._direction = 1.0, np.ones(1)  # an encoder's; `start` sets a decoder's
+        # Only a decoder's pooler is started, which sets these anew.
+        self._is_encoder, self._factor, self._direction = True, 1.0, np.ones(1)
         self._answer_ids = [*map(self._answer_id, pooling.answers)]
         self._control_tokens = lru_cache(8)(partial(ControlTokens, validator.tokenizer))
 
@@ -67,8 +69,11 @@ class Pooler:
 
     @torch.inference_mode()
     def start(self, model: CausalLM) -> Runner:
+        self._is_encoder = False
         # Such a norm has the head's factor in it, which is no part of a hidden state.
         self._factor = model.norm.factor if isinstance(model.norm, ScaledRMSNorm) else 1
+        if self._answer_ids and isinstance(model.lm_head, CappedHead):
+            raise StartError("a reranker with final_logit_softcapping is not implemented")
         if self._answer_ids:
             ids = torch.tensor(self._answer_ids, dtype=torch.int32)
             *no, yes = model.lm_head.weight.rows(ids).double().numpy()
@@ -122,6 +127,8 @@ class Pooler:
         if len(queries) not in (1, len(documents)):
             raise RequestError("give one query, or as many as there are documents", "documents")
         fitter, pooling = self._fitter(truncation.for_documents()), self.pooling
+        if template and self._is_encoder:
+            raise RequestError("an encoder has no use for --chat-template: leave it out")
         has_template = bool(template) or pooling.has_template
         if instruction and not (pooling.answers and has_template):
             raise RequestError("no template takes instruction: put it in the query", "instruction")
