@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from corelm.configs.compilation import check_compilation_config
 from corelm.configs.errors import StartError
 from corelm.configs.flag import flag
 from corelm.configs.flag_values import length, name_or_none, size
-from corelm.configs.quantization import CHECKPOINT_METHODS, QUANTIZATIONS
+from corelm.configs.quantization import QUANTIZATIONS, check_quantization_name
 from corelm.configs.speculation import EXAMPLE, Speculation
 
 BLOCK_SIZE = 32  # tokens in a block of the KV cache; the attention kernel is built for it
@@ -70,11 +71,7 @@ class EngineConfig:
             raise StartError(
                 f"--dtype {self.dtype} is not implemented: use auto, bfloat16 or float32"
             )
-        if self.quantization not in (None, *QUANTIZATIONS, *CHECKPOINT_METHODS):
-            raise StartError(
-                f"--quantization {self.quantization} is not implemented: use one of "
-                f"{', '.join(QUANTIZATIONS)} on the model's unquantized checkpoint"
-            )
+        check_quantization_name(self.quantization)
         if self.kv_cache_dtype not in CACHE_DTYPES:
             raise StartError(
                 f"--kv-cache-dtype {self.kv_cache_dtype} is not implemented: "
@@ -89,15 +86,8 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise StartError(f"--{name.replace('_', '-')} must be a whole number, at least 1")
-        if unknown := sorted(self.compilation_config.keys() - {"custom_ops", "mode"}):
-            raise StartError(
-                f"--compilation-config: {unknown[0]} is not implemented, only custom_ops and mode"
-            )
-        entries = self.compilation_config.get("custom_ops", [])
-        if not isinstance(entries, list | tuple) or not all(
-            e and isinstance(e, str) for e in entries
-        ):
-            raise StartError('--compilation-config: custom_ops is a list, as ["none", "+rms_norm"]')
+        if self.compilation_config:
+            check_compilation_config(self.compilation_config)
 
     def step_tokens(self, threads: int) -> int:
         """The most tokens in a step. The default keeps activations in the CPU's caches."""

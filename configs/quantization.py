@@ -29,6 +29,14 @@ CHECKPOINT_METHODS = {
 }
 
 
+def check_quantization_name(name: str | None) -> None:
+    if name not in (None, *QUANTIZATIONS, *CHECKPOINT_METHODS):
+        raise StartError(
+            f"--quantization {name} is not implemented: use one of "
+            f"{', '.join(QUANTIZATIONS)} on the model's unquantized checkpoint"
+        )
+
+
 def asked_rounding(asked: str | None, held: str, kind: str) -> str | None:
     """--quantization may also just name the format that a source holds, or its kind of files."""
     if not asked or asked == kind or held in CHECKPOINT_METHODS.get(asked, (asked,)):

@@ -22,7 +22,6 @@ from corelm.ops.linear import Linear
 
 State = tuple[Tensor, ...]  # what one layer hands to the next
 Family = TypeVar("Family", bound=type["Encoder"])
-Part = TypeVar("Part", bound=Layer)
 SYNONYMS = {"gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh", "swish": "silu"}
 
 
@@ -124,23 +123,6 @@ class ExactLinear(Linear):
     """For a head. It meets one row of each text, so rounding it would gain nothing."""
 
     may_be_quantized = False
-
-
-def named(name: str, part: Part) -> Part:
-    """Gives the path of its tensors in the checkpoint, from the layer that holds it."""
-    return _renamed(part, f"{{parent}}.{name}")
-
-
-def rooted(name: str, part: Part) -> Part:
-    """The same, from the model's root."""
-    return _renamed(part, name)
-
-
-def _renamed(part: Part, path: str) -> Part:
-    part.parameters = tuple(
-        p._replace(name=p.name.replace("{self}", path)) for p in part.parameters
-    )
-    return part
 
 
 def activation(config: ModelConfig, ops: OpConfig, key: str, is_gated: bool = False) -> Activation:

@@ -7,8 +7,9 @@ from torch import Tensor
 from corelm.configs.errors import not_implemented
 from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig
-from corelm.model.encoders.base import Batch, Encoder, ExactLinear, State, activation, named, rooted
+from corelm.model.encoders.base import Batch, Encoder, ExactLinear, State, activation
 from corelm.model.layers import Rows
+from corelm.model.naming import named, rooted
 from corelm.ops.encoding import Activation, BidirectionalAttention, LayerNorm
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout

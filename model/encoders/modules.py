@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from corelm.configs.errors import StartError
 from corelm.configs.ops import OpConfig
-from corelm.model.encoders.base import ExactLinear, rooted
+from corelm.model.encoders.base import ExactLinear
+from corelm.model.naming import rooted
 from corelm.ops.encoding import Activation, LayerNorm
 from corelm.ops.layer import Layer
 
