@@ -223,3 +223,19 @@ def test_a_trainers_wrappers_and_value_head_are_dropped(base, tmp_path):
 
     edit_weights(folder := shutil.copytree(base, tmp_path / "trained"), wrap)
     assert torch.equal(*(our_logprobs(start(each), WINDOWS) for each in (base, folder)))
+
+
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [
+        ("gemma4_text", ["per_layer_model_projection", "layers.5.self_attn.q_proj"]),
+        ("lfm2", ["layers.0.conv.in_proj", "layers.1.feed_forward.w3"]),
+        ("gpt_oss", ["layers.0.self_attn.v_proj"]),
+        ("granitemoehybrid", ["layers.1.shared_mlp.input_linear"]),
+    ],
+)
+def test_other_families_take_adapters(tmp_path, family, modules):
+    adapter = Adapter(write_tiny(tmp_path / "base", family, tie_word_embeddings=True), tmp_path)
+    for module in modules:
+        adapter.lora(f"model.{module}")
+    adapter.assert_is_served(eager(adapter.save(), dtype="float32"))

@@ -108,6 +108,8 @@ PACKED = compressed("pack-quantized", W4, W8 | {"symmetric": False})
 FLOATS = compressed("float-quantized", W8 | {"type": "float"})
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [24, 48]}
 V2 = GPTQ | {"bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"}
+TWO_GEMMA_LAYERS = {"num_hidden_layers": 2, "num_kv_shared_layers": 0}  # as the others have
+TWO_GEMMA_LAYERS["layer_types"] = ["sliding_attention", "full_attention"]
 # The family, the config, how a matrix is packed, and what the log names as rounded.
 CASES = {
     "awq": ("qwen2", AWQ, awq, ""),
@@ -122,6 +124,14 @@ CASES = {
     "w8a8": ("llama", compressed("int-quantized", W8), w8a8, ""),
     "fp8 by row": ("llama", FLOATS, fp8(1, 999), "FP8"),
     "fp8 by matrix": ("llama", {"quant_method": "fp8"}, fp8(999, 999), "FP8"),
+    "fp8, Ministral 3": (
+        "ministral3",
+        {"quant_method": "fp8"},
+        fp8(999, 999, "weight_scale_inv"),
+        "FP8",
+    ),
+    "awq, Gemma 4": ("gemma4_text", AWQ, awq, ""),
+    "packed, LFM2-MoE": ("lfm2_moe", PACKED, packed, ""),
     "fp8 by block": ("qwen3_moe", BLOCKS, fp8(24, 48, "weight_scale_inv"), "FP8"),
 }
 
@@ -130,7 +140,8 @@ def write(folder, case, head=False):
     """A quantized folder, and a plain one with the weights that it stands for."""
     family, stated, pack, _ = CASES[case]
     experts = {"moe_intermediate_size": 64} if "moe" in family else {}
-    plain = write_tiny(folder / "plain", family, **SIZES, **experts)
+    depth = TWO_GEMMA_LAYERS if "gemma4" in family else {}
+    plain = write_tiny(folder / "plain", family, **SIZES, **experts, **depth)
     quantized, stored = shutil.copytree(plain, folder / "quantized"), {}
     weights = {name: t.clone() for name, t in load_file(plain / "model.safetensors").items()}
     for name, weight in weights.items():
