@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from corelm.configs.errors import RequestError
 from corelm.server.chat.dialect import Dialect
-from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN
+from corelm.server.chat.parsers.thought_marks import THINK_TAGS
 from corelm.server.chat.tool_prompt import (
     attach_tools,
     describe_tools,
@@ -120,13 +120,15 @@ def with_tools_shown(turns: list[Json], tools: list[Json], dialect: Dialect) -> 
         else:
             turns = spell_out_calls(turns)
     if tools and not dialect.shows_tools:
-        turns = (attach_tools if dialect.knows_tools else describe_tools)(turns, tools)
+        if dialect.calls and dialect.knows_tools:
+            return attach_tools(turns, tools, dialect.calls.system_with_tools)
+        return describe_tools(turns, tools)
     return turns
 
 
 def as_turn(message: Message, dialect: Dialect) -> Json:
     role = message.role
-    if not dialect.names(role):
+    if not dialect.has_role(role):
         role = {"developer": "system", "function": "tool"}.get(role, role)
         if role not in ("system", "user", "assistant", "tool"):
             raise RequestError(
@@ -149,4 +151,4 @@ def as_turn(message: Message, dialect: Dialect) -> Json:
 
 
 def _mentions_thought_end(text: str) -> bool:
-    return THINK_CLOSE in text and not text.lstrip().startswith(THINK_OPEN)
+    return THINK_TAGS.close in text and not THINK_TAGS.starts(text)

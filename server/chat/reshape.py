@@ -6,6 +6,7 @@ from itertools import groupby, takewhile
 
 from corelm.server.chat.dialect import Dialect
 from corelm.server.chat.parsers.base import OutputParser
+from corelm.server.chat.parsers.harmony import ASSISTANT, COMMENTARY, END, MESSAGE
 from corelm.server.chat.tool_prompt import spell_out_calls, write_calls
 from corelm.server.schema import Json
 
@@ -19,13 +20,14 @@ def fewest_repairs(dialect: Dialect, is_enough: Callable[[Sequence[Repair]], boo
     needed: list[Repair] = [
         _as_one_turn,
         partial(spell_out_calls, write=write),
-        partial(write_calls, write=write),
+        *[partial(write_calls, write=write)] * dialect.shows_results,
         late_system_as_user,
         partial(_system_as_user, is_at_end=dialect.shows_system),
-        _text_before_calls,
+        _preambles if dialect.is_harmony else _text_before_calls,
         _one_call_a_turn,
         _one_opening_system,
         _alternating,
+        _no_empty_reply,
     ]
     for repair in [*needed]:
         if is_enough(others := [other for other in needed if other is not repair]):
@@ -74,6 +76,21 @@ def _text_before_calls(turns: Turns) -> Turns:
     return apart
 
 
+def _preambles(turns: Turns) -> Turns:
+    """Harmony's template takes a text or a thought before a call, and drops it once the model has
+    answered. Until then, the text follows the thought as the model wrote it."""
+    is_in_round = (turn["role"] == "tool" or "tool_calls" in turn for turn in reversed(turns))
+    start = len(turns) - len([*takewhile(bool, is_in_round)])
+    reshaped = _text_before_calls(turns[:start])
+    for turn in turns[start:]:
+        if "tool_calls" in turn and turn["content"]:
+            parts = filter(None, [turn.get("reasoning_content"), turn["content"]])
+            thought = f"{END}{ASSISTANT}{COMMENTARY}{MESSAGE}".join(parts)
+            turn = turn | {"content": "", "reasoning_content": thought, "thinking": thought}
+        reshaped.append(turn)
+    return reshaped
+
+
 def _one_call_a_turn(turns: Turns) -> Turns:
     """Each call is followed by its result: the one with its id, or else the one in its place."""
     rounds: list[tuple[Json, Turns]] = []  # each turn, and the results after it
@@ -116,6 +133,15 @@ def _alternating(turns: Turns) -> Turns:
             is_unanswered = role != "assistant" or has_calls
     has_user = any(turn["role"] == "user" for turn in ordered)
     return ordered if has_user else [*ordered, {"role": "user", "content": ""}]
+
+
+def _no_empty_reply(turns: Turns) -> Turns:
+    return [
+        turn | {"content": turn["content"] or " "}
+        if turn["role"] == "assistant" and "tool_calls" not in turn
+        else turn
+        for turn in turns
+    ]
 
 
 def _opening_system(turns: Turns) -> Turns:

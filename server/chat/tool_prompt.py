@@ -97,9 +97,10 @@ def write_calls(turns: Iterable[Json], write: Callable[[list[Json]], str]) -> li
     return written
 
 
-def attach_tools(turns: list[Json], tools: list[Json]) -> list[Json]:
-    """For a template that prints the `tools` of a system message."""
-    listed = json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+def attach_tools(
+    turns: list[Json], tools: list[Json], attach: Callable[[Json, list[Json]], Json]
+) -> list[Json]:
+    """For a template that prints the tools in a field of a system message."""
     has_system = turns[0]["role"] == "system"
     system = turns[0] if has_system else {"role": "system", "content": "You can call these tools."}
-    return [system | {"tools": listed}, *turns[has_system:]]
+    return [attach(system, tools), *turns[has_system:]]

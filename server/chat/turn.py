@@ -6,9 +6,11 @@ from functools import partial
 
 from corelm.configs.errors import RequestError
 from corelm.server.chat.conversation import NamedTool, TurnRequest
-from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN, OutputParser, Thinking
+from corelm.server.chat.parsers.base import OutputParser, Thinking
+from corelm.server.chat.parsers.harmony import HarmonyCalls
+from corelm.server.chat.parsers.thought_marks import THINK_TAGS
 from corelm.server.chat.template import ChatTemplate
-from corelm.server.chat.turn_grammar import TurnGrammar
+from corelm.server.chat.turn_grammar import HarmonyGrammar, TurnGrammar
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
 from corelm.server.text.reply_form import ReplyForm, ThoughtLimit
@@ -24,27 +26,31 @@ class Turn:
 
 def plan_turn(template: ChatTemplate, asked: TurnRequest, answer: Grammar | None = None) -> Turn:
     """`answer` is the grammar of a structured answer. It is extended in place to cover the turn."""
-    functions = _callable_functions(asked)
-    calls = template.dialect.calls if functions else None
+    dialect, functions = template.dialect, _callable_functions(asked)
+    calls = dialect.calls if functions else None
     if functions and not calls:
         raise RequestError("this model's form of tool calls is not implemented", "tools")
     prompt = template.render(asked)
     continued = asked.messages[-1].text() if asked.continue_final_message else None
-    thinking = template.dialect.thinking_after(prompt, continued)
+    thinking = dialect.thinking_after(prompt, continued)
     one_call = isinstance(asked.tool_choice, NamedTool) or not asked.parallel_tool_calls
-    builder = TurnGrammar(template.tokenizer, asked, thinking, answer)
-    banned = template.dialect.calls if asked.tools and not functions else None
+    thought = dialect.thought or THINK_TAGS
+    kind = HarmonyGrammar if dialect.is_harmony else TurnGrammar
+    builder = kind(template.tokenizer, asked, thinking, answer, thought)
+    banned = dialect.calls if asked.tools and not functions else None
     grammar = (
         builder.without_calls(banned)
         if banned and not answer
         else builder.build(functions, calls, one_call)
     )
-    marks: tuple[str, ...] = (THINK_OPEN, THINK_CLOSE) if thinking is not Thinking.OFF else ()
-    parser = partial(calls or OutputParser, thinking, functions, one_call)
+    may_think = thinking is not Thinking.OFF
+    marks = thought.tokens if may_think or thought.may_recur else ()
+    reads = HarmonyCalls if dialect.is_harmony else calls or OutputParser
+    parser = partial(reads, thinking, functions, one_call, thought)
     limit = None
-    if marks and asked.thinking_token_budget is not None:
-        opening = "" if thinking is Thinking.STARTED else THINK_OPEN
-        limit = ThoughtLimit(asked.thinking_token_budget, opening, THINK_CLOSE)
+    if may_think and asked.thinking_token_budget is not None:
+        opening = "" if thinking is Thinking.STARTED else thought.open
+        limit = ThoughtLimit(asked.thinking_token_budget, opening, thought.close)
     marks += calls.marks() if calls else ()
     form = ReplyForm(marks, template.end_token_ids, limit, template.end_text)
     return Turn(prompt, grammar, parser, form)

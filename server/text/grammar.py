@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,7 @@ class Grammar:
         self.rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
         self._bytes = 0
+        self._numbers = count()
 
     @classmethod
     def of(cls, rule: StructuredOutputsParams, param: str) -> "Grammar":
@@ -85,6 +87,18 @@ class Grammar:
         except ValueError as error:
             raise RequestError(f"{self.param}: {first_line(error)}", self.param) from error
         return self._add(part)
+
+    def reserve_rule(self) -> str:
+        """The name of a rule that is yet to be given, and may refer to itself."""
+        return f"rule_{next(self._numbers)}"
+
+    def rule(self, body: str, name: str = "") -> str:
+        name = name or self.reserve_rule()
+        self.rules.append(f"{name}: {body}")
+        return name
+
+    def terminal(self, body: str) -> str:
+        return self.rule(body, self.reserve_rule().upper())
 
     def serialize(self) -> str:
         lark = "\n".join([OPTIONS, f"start: {self.start}", *self.rules])

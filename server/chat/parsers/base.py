@@ -12,10 +12,11 @@ from typing import Protocol
 
 from corelm.server.chat.parsers.loose_json import LooseJson, is_loadable
 from corelm.server.chat.parsers.reader import SPACE, Reader, Reading
+from corelm.server.chat.parsers.thought_marks import THINK_TAGS, ThoughtMarks
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+Mark = Callable[[str], str]  # gives the grammar of a mark
 FENCE = re.compile(r"(?m)^ *```+[^`\n]*$")
 BARE_FENCE = re.compile(r"\s*```\w*\s*")  # with which some models wrap a call that they mean
 
@@ -54,13 +55,21 @@ class OutputParser:
     other_opens: tuple[str, ...] = ()  # text that also starts a call, and is a part of it
     lists_arguments = False  # True if its template loops over the arguments, and so needs an object
     tools_in_system = False  # True if its template takes the tools from the system message
+    turn_ends: tuple[str, ...] = ()  # its stop tokens, if its template does not show them
 
-    def __init__(self, thinking: Thinking, functions: Sequence[Json] = (), one_call: bool = False):
+    def __init__(
+        self,
+        thinking: Thinking,
+        functions: Sequence[Json] = (),
+        one_call: bool = False,
+        thought: ThoughtMarks = THINK_TAGS,
+    ):
         self.streams_calls = True  # if False, a call comes whole and loadable, or else as text
         self.is_reasoning = False
         self.calls_made = self.calls_finished = 0
         self._functions = functions
         self._one_call = one_call
+        self._thought = thought
         self._opens = (self.open, *self.other_opens) if self.open else ()
         self._reader = Reader()
         self._pieces: list[tuple[str, list[str]]] = []
@@ -76,15 +85,15 @@ class OutputParser:
         raise NotImplementedError
 
     @classmethod
-    def call_rule(cls, grammar: Grammar, function: Json) -> str:
+    def call_rule(cls, grammar: Grammar, function: Json, mark: Mark) -> str:
         """The grammar of a valid call, between its marks."""
         raise NotImplementedError
 
     @classmethod
-    def calls_rule(cls, calls: list[str], mark: Callable[[str], str], one_call: bool) -> str:
-        """The grammar of all that follows the first opening mark. `mark` gives a mark's own."""
+    def calls_rule(cls, calls: list[str], mark: Mark, one_call: bool) -> str:
+        """The grammar of all that follows the first opening mark."""
         call = f'"\\n" ({" | ".join(calls)}) "\\n" {mark(cls.close)}'
-        return call if one_call else f'{call} ("\\n" {mark(cls.open)} {call})*'
+        return call if one_call else f"{call} (/\\n\\n?/ {mark(cls.open)} {call})*"
 
     @classmethod
     def marks(cls) -> tuple[str, ...]:
@@ -95,6 +104,16 @@ class OutputParser:
     def call_id(cls, given: str) -> str:
         """A client's id of a call, as the template wants it."""
         return given
+
+    @classmethod
+    def tool_for_template(cls, tool: Json) -> Json:
+        return tool
+
+    @classmethod
+    def system_with_tools(cls, system: Json, tools: list[Json]) -> Json:
+        """The system message, where `tools_in_system` holds."""
+        functions = [tool["function"] for tool in tools]
+        return system | {"tools": json.dumps(functions, ensure_ascii=False)}
 
     @classmethod
     def write(cls, calls: list[Json]) -> str:
@@ -133,11 +152,9 @@ class OutputParser:
         reader = self._reader
         if thinking is Thinking.MAY_START:
             yield from reader.take_all(SPACE)
-            if not (yield from reader.take(THINK_OPEN)):
+            if not (yield from reader.take(self._thought.open)):
                 reader.at, thinking = 0, Thinking.OFF
         if thinking is not Thinking.OFF:
-            yield from self._end_mark()
-            self.is_reasoning = True
             yield from self._reasoning()
         yield from self._content()
 
@@ -147,7 +164,7 @@ class OutputParser:
         start = last_mark = reader.at
         fences = 0
         yield from self._content_start()
-        while mark := (yield from self._text_to("content", self._opens * self._may_call)):
+        while mark := (yield from self._text_to("content", self._marks_in_content)):
             gap = reader.text(max(self._text_end, self._mark_end))
             self._is_mid_line = self._text_end > self._mark_end and "\n" not in gap
             passed = reader.text(last_mark)
@@ -157,20 +174,31 @@ class OutputParser:
             last_mark = reader.at
             reader.at += len(mark)
             if not is_quoted:
-                yield from self._calls(mark)
+                yield from self._calls(mark) if mark in self._opens else self._late_thought(mark)
             self._send("content")
 
+    @property
+    def _marks_in_content(self) -> tuple[str, ...]:
+        thought = self._thought
+        return self._opens * self._may_call + (thought.open, thought.close) * thought.may_recur
+
+    def _late_thought(self, mark: str) -> Reading[None]:
+        """A closing mark on its own is dropped."""
+        yield from self._reasoning() if mark == self._thought.open else self._end_mark()
+
     def _reasoning(self) -> Reading[None]:
-        reader = self._reader
-        if (yield from self._text_to("reasoning", (THINK_CLOSE, *self._opens))) in self._opens:
-            thought = yield from reader.take_to(THINK_CLOSE)
-            if (yield from reader.sees(THINK_CLOSE)):
+        reader, close = self._reader, self._thought.close
+        yield from self._end_mark()
+        self.is_reasoning = True
+        if (yield from self._text_to("reasoning", (close, *self._opens))) in self._opens:
+            thought = yield from reader.take_to(close)
+            if (yield from reader.sees(close)):
                 reader.at -= len(thought) - len(thought.rstrip("\n"))
             elif not reader.is_cut:
                 reader.at = self._start_of_last_calls()
             self._send("reasoning")
             yield from reader.take_all("\n")
-        if (yield from reader.take(THINK_CLOSE)):
+        if (yield from reader.take(close)):
             self.is_reasoning = False
             yield from self._end_mark()
 
@@ -185,7 +213,8 @@ class OutputParser:
     def _content_start(self) -> Reading[None]:
         """An answer in JSON may have marks in its strings."""
         reader = self._reader
-        if self.open and (yield from reader.sees(self.open, "{", "[")) in ("{", "["):
+        marks = self._marks_in_content
+        if marks and (yield from reader.sees(*marks, "{", "[")) in ("{", "["):
             yield from LooseJson(reader, lambda _: self._send("content")).read()
 
     def _text_to(self, kind: str, marks: Sequence[str]) -> Reading[str]:

@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable
 
 from corelm.configs.errors import RequestError
-from corelm.server.chat.parsers.base import OutputParser
+from corelm.server.chat.parsers.base import Mark, OutputParser
 from corelm.server.chat.parsers.loose_json import LooseJson, mended
 from corelm.server.chat.parsers.reader import SPACE, Reading
 from corelm.server.schema import Json
@@ -27,7 +26,7 @@ class HermesCalls(OutputParser):
         return cls.open in template and "<function=" not in template
 
     @classmethod
-    def call_rule(cls, grammar: Grammar, function: Json) -> str:
+    def call_rule(cls, grammar: Grammar, function: Json, mark: Mark) -> str:
         head = f'{{"name": {literal(function["name"])}, "{cls.arguments_key}": '
         return f'{literal(head)} {grammar.json_schema(arguments_schema(function))} "}}"'
 
@@ -157,7 +156,7 @@ class LlamaCalls(HermesCalls):
         return '"parameters": ' in template and HermesCalls.open not in template
 
     @classmethod
-    def calls_rule(cls, calls: list[str], mark: Callable[[str], str], one_call: bool) -> str:
+    def calls_rule(cls, calls: list[str], mark: Mark, one_call: bool) -> str:
         return f"({' | '.join(calls)})"
 
     @classmethod

@@ -4,8 +4,8 @@ import hashlib
 import json
 import re
 import string
-from collections.abc import Callable
 
+from corelm.server.chat.parsers.base import Mark
 from corelm.server.chat.parsers.json_calls import HermesCalls, arguments_schema
 from corelm.server.chat.parsers.reader import SPACE, Reading
 from corelm.server.schema import Json
@@ -20,7 +20,7 @@ class ListCalls(HermesCalls):
         return cls.open in template
 
     @classmethod
-    def calls_rule(cls, calls: list[str], mark: Callable[[str], str], one_call: bool) -> str:
+    def calls_rule(cls, calls: list[str], mark: Mark, one_call: bool) -> str:
         call = f"({' | '.join(calls)})"
         more = "" if one_call else f'(", " {call})*'
         return f'" "? "[" {call} {more} "]" {mark(cls.close) if cls.close else ""}'
@@ -90,12 +90,11 @@ class MistralNamedCalls(MistralCalls):
         return cls.open in template and ARGS in template
 
     @classmethod
-    def call_rule(cls, grammar: Grammar, function: Json) -> str:
-        return (
-            f"{literal(function['name'])} {ARGS} {grammar.json_schema(arguments_schema(function))}"
-        )
+    def call_rule(cls, grammar: Grammar, function: Json, mark: Mark) -> str:
+        arguments = grammar.json_schema(arguments_schema(function))
+        return f"{literal(function['name'])} {mark(ARGS)} {arguments}"
 
     @classmethod
-    def calls_rule(cls, calls: list[str], mark: Callable[[str], str], one_call: bool) -> str:
-        call = f"({' | '.join(mark(ARGS).join(rule.rsplit(ARGS, 1)) for rule in calls)})"
+    def calls_rule(cls, calls: list[str], mark: Mark, one_call: bool) -> str:
+        call = f"({' | '.join(calls)})"
         return call if one_call else f"{call} ({mark(cls.open)} {call})*"

@@ -20,7 +20,7 @@ CONTROL_ESCAPE = re.compile(r"\\[bfnrt]")
 CODE_LENGTHS = {"u": 4, "x": 2, "U": 8}
 
 
-class _BrokenError(Exception):
+class BrokenError(Exception):
     pass
 
 
@@ -52,6 +52,8 @@ def is_loadable(valid: str) -> bool:
 
 
 class LooseJson:
+    quotes: tuple[str, ...] = ('"', "'")
+
     def __init__(self, reader: Reader, write: Callable[[str], None], ends: Sequence[str] = ()):
         """Open brackets are closed at any of `ends`, and where the model ends its turn."""
         self._reader, self._write, self._ends = reader, write, ends
@@ -61,7 +63,7 @@ class LooseJson:
         """One value. If it is broken or cut off, the reader stays after what has been written."""
         try:
             yield from self._value(0)
-        except _BrokenError:
+        except BrokenError:
             self._reader.at = self._written_to
             return False
         return True
@@ -74,12 +76,12 @@ class LooseJson:
         reader = self._reader
         if depth < MAX_DEPTH and (opener := (yield from reader.take(*CLOSERS))):
             yield from self._container(opener, depth + 1)
-        elif (yield from reader.sees('"', "'")):
+        elif (yield from reader.sees(*self.quotes)):
             yield from self._string()
         else:
             word = yield from reader.take_all(WORD_CHARACTERS)
             if not SCALAR.fullmatch(word := WORDS.get(word, word)):
-                raise _BrokenError
+                raise BrokenError
             self._put(word)
 
     def _container(self, opener: str, depth: int) -> Reading[None]:
@@ -99,36 +101,39 @@ class LooseJson:
             if (yield from reader.take(",")):
                 comma = space + ","
             elif is_tuple and not comma:
-                raise _BrokenError
+                raise BrokenError
             elif (yield from reader.take(closer)):
                 return self._put(space + closing)
             elif (yield from reader.sees(*self._ends)) or (yield from reader.sees_end()):
                 return self._put(closing)
             else:
-                raise _BrokenError
+                raise BrokenError
 
     def _key(self) -> Reading[None]:
-        yield from self._string()
+        yield from self._name()
         before = yield from self._reader.take_all(SPACE)
         if not (yield from self._reader.take(":")):
-            raise _BrokenError
+            raise BrokenError
         after = yield from self._reader.take_all(SPACE)
         self._put(f"{before}:{after}")
+
+    def _name(self) -> Reading[None]:
+        yield from self._string()
 
     def _string(self) -> Reading[None]:
         reader = self._reader
         if not (quote := (yield from reader.take('"', "'"))):
-            raise _BrokenError
+            raise BrokenError
         self._put('"')
         start, may_mend = reader.at, quote == "'"
         while (coming := (yield from reader.peek())) != quote:
             if not coming:
-                raise _BrokenError
+                raise BrokenError
             if coming == "\\":
                 escape = yield from self._escape(is_python=quote == "'")
                 if reader.at == self._written_to + 1 and not may_mend:  # a stray backslash
                     if (yield from self._has_control_escape(start)):
-                        raise _BrokenError
+                        raise BrokenError
                     may_mend = True
                 self._put(escape)
             else:
@@ -148,7 +153,7 @@ class LooseJson:
     def _escape(self, is_python: bool) -> Reading[str]:
         reader, start = self._reader, self._reader.at
         if not (letter := (yield from reader.peek(1))):
-            raise _BrokenError
+            raise BrokenError
         if letter in "\"\\/bfnrt'":
             reader.at += 2
             return "'" if letter == "'" else reader.text(start)

@@ -1,26 +1,24 @@
 """Tool calls written as <function=NAME><parameter=KEY>VALUE</parameter>...</function>."""
 
-import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from corelm.configs.errors import RequestError
-from corelm.server.chat.parsers.base import OutputParser
+from corelm.server.chat.parsers.base import Mark, OutputParser
 from corelm.server.chat.parsers.loose_json import escaped
+from corelm.server.chat.parsers.parameters import check_names, plain_parameters
 from corelm.server.chat.parsers.reader import SPACE, Reading
 from corelm.server.chat.parsers.xml_values import as_json, is_text, value_rule
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar, literal
-from corelm.server.text.json_schema import enforceable
 from corelm.server.text.schema_options import Option, OptionReader, UnreadableSchemaError
 
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 # Models sometimes put spaces in these.
 PARAMETER = re.compile(r"<\s*parameter\s*=(.*)>")
 PARAMETER_END = re.compile(r"<\s*/\s*parameter\s*>")
-ROOT_RULES = {"properties", "required", "additionalProperties"}
+NAME = re.compile(r"(?!\s)[^<>\n]*(?<!\s)")
 
 
 class XmlCalls(OutputParser):
@@ -33,18 +31,14 @@ class XmlCalls(OutputParser):
         return cls.open in template and FUNCTION in template
 
     @classmethod
-    def call_rule(cls, grammar: Grammar, function: Json) -> str:
-        try:
-            root, is_proven, _ = enforceable(function.get("parameters") or {}, "tools")
-            if not is_proven:
-                raise UnreadableSchemaError("a $ref is not of the form #/$defs/Name")
-            parameters = _parameter_rules(grammar, function["name"], OptionReader(root))
-        except (UnreadableSchemaError, RecursionError, TypeError) as error:
-            raise RequestError(
-                f"a function's schema cannot be enforced: {error}", "tools"
-            ) from error
-        head = literal(f"{FUNCTION}{function['name']}>\n")
-        return " ".join([head, *parameters, literal(FUNCTION_END)])
+    def call_rule(cls, grammar: Grammar, function: Json, mark: Mark) -> str:
+        parameters = plain_parameters(function)
+        check_names(function["name"], *(each.name for each in parameters), pattern=NAME)
+        rules = [literal(f"{FUNCTION}{function['name']}>\n")]
+        for name, options, schema, is_required in parameters:
+            head, value = literal(f"<parameter={name}>\n"), value_rule(grammar, options, schema)
+            rules.append(f'({head} {value} "\\n"){"" if is_required else "?"}')
+        return " ".join([*rules, literal(FUNCTION_END)])
 
     def _calls(self, mark: str) -> Reading[None]:
         reader = self._reader
@@ -168,46 +162,3 @@ def _options(schema: OptionReader, part: Any) -> list[Option]:
     with suppress(UnreadableSchemaError):
         return schema.options(part) or schema.options()
     return schema.options()
-
-
-def _parameter_rules(grammar: Grammar, function: str, schema: OptionReader) -> list[str]:
-    objects = [option for option in schema.options(schema.root) if option.kind == "object"]
-    if not objects:
-        raise RequestError("a function's parameters need the type object", "tools")
-    own, *others = objects
-    for part in own.parts:
-        if not (
-            isinstance(part.get("properties", {}), dict)
-            and isinstance(part.get("required", []), list)
-        ):
-            raise RequestError("a schema's properties are an object, and required a list", "tools")
-    names = [*(own.properties | own.required)]
-    unmet = [name for name in [function, *names] if re.search(r"[<>\n]|^\s|\s$", name)]
-    unmet += ["anyOf"] * bool(others) + ["enum"] * bool(own.choices)
-    if unmet := unmet + sorted(own.rules - ROOT_RULES):
-        raise RequestError(
-            f"{unmet[0][:50]!r} cannot be enforced in this model's calls, which are XML: "
-            "give the function a plain list of properties",
-            "tools",
-        )
-    rules = []
-    for name in names:
-        stated = [part for part in own.schemas_of(name) if part is not True]
-        if options := schema.options(*stated):
-            head = literal(f"<parameter={name}>\n")
-            value = value_rule(grammar, options, _standing_alone(stated, schema.root))
-            rules.append(f'({head} {value} "\\n"){"" if name in own.required else "?"}')
-        elif name in own.required:
-            raise RequestError(
-                f"no value fits the parameter {name[:50]!r}: mend its schema", "tools"
-            )
-    return rules
-
-
-def _standing_alone(schemas: list[Any], root: Json) -> Json:
-    """References count from the root, which has to come along."""
-    text = json.dumps({"allOf": schemas})
-    if '"$ref": "#' in text:
-        root = {key: value for key, value in root.items() if key != "$id"}
-        text = json.dumps({"allOf": schemas, "$defs": {"root": root}})
-    return json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))

@@ -26,6 +26,12 @@ def is_text(option: Option) -> bool:
     )
 
 
+def text_pattern(option: Option, character: str = ".") -> str:
+    """The grammar of one that `is_text`, from the pattern of each character."""
+    (least, _), (most, _) = option.bounds
+    return f"/(?s:{character}{{{max(least, 0)},{most if isinstance(most, int) else ''}}})/"
+
+
 def as_json(text: str, options: list[Option]) -> str:
     """The value that the text spells, if it is of a kind that fits. Else the text as a string."""
     strings = [option for option in options if option.kind == "string"]
@@ -66,25 +72,22 @@ def value_rule(grammar: Grammar, options: list[Option], schema: Json) -> str:
     """A value and its end mark: bare where that can be enforced, else as JSON."""
     texts = [*filter(is_text, options)]
     others = [option for option in options if not is_text(option)]
-    rules = [literal(word + VALUE_END) for option in others for word in _words(option)]
-    in_json = [option for option in others if not _words(option)]
+    rules = [literal(word + VALUE_END) for option in others for word in bare_words(option)]
+    in_json = [option for option in others if not bare_words(option)]
     banned = f"{ANY_TEXT} /{ENDINGS}/ {ANY_TEXT}"
     if texts:  # these cover the rest, but for an array or object that must be checked
         in_json = [o for o in in_json if o.kind in CONTAINERS and (o.rules or o.choices)]
         banned += r" | /(?s:\s*[\[{].*)/" * bool(in_json)
         schema = schema | {"type": CONTAINERS}
     for option in texts:
-        (least, _), (most, _) = option.bounds
-        name = f"TEXT_{len(grammar.rules)}"
-        text = f"/(?s:.{{{max(least, 0)},{most if isinstance(most, int) else ''}}})/"
-        grammar.rules.append(f"{name}: ({text} & ~({banned})) {literal(VALUE_END)}")
-        rules.append(name)
+        text = f"({text_pattern(option)} & ~({banned}))"
+        rules.append(grammar.terminal(f"{text} {literal(VALUE_END)}"))
     if in_json:
         rules.append(f"{grammar.json_schema(schema)} {literal(VALUE_END)}")
     return f"({' | '.join(rules)})"
 
 
-def _words(option: Option) -> list[str]:
+def bare_words(option: Option) -> list[str]:
     """All the ways to write it bare, if they are few. Templates print Python's words."""
     if option.rules or option.kind not in ("null", "boolean", "string"):
         return []

@@ -7,12 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corelm.server.chat.parsers.base import OutputParser, Thinking
+from corelm.server.chat.parsers.harmony import HarmonyCalls
 from corelm.server.chat.parsers.json_calls import HermesCalls, LlamaCalls
 from corelm.server.chat.parsers.list_calls import GraniteCalls, MistralCalls, PhiCalls
 from corelm.server.chat.parsers.registry import CALL_PARSERS
 from corelm.server.chat.parsers.xml_calls import XmlCalls
 
-SYNTAXES = [OutputParser, *dict.fromkeys(CALL_PARSERS.values())]
+# Harmony has no marks for a call alone.
+SYNTAXES = [
+    OutputParser,
+    *(p for p in dict.fromkeys(CALL_PARSERS.values()) if p is not HarmonyCalls),
+]
 FUNCTION = {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}}}
 
 

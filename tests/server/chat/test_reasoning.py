@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from corelm.server.chat.parsers.base import THINK_CLOSE, THINK_OPEN
 from tests.checkpoints import THINKING_TEMPLATE
 from tests.server.chat.test_turn import EACH, render
 from tests.servers import threaded_server, user
@@ -44,7 +43,7 @@ def test_messages_passes_on_its_effort(tiny, requests):
 
 @pytest.mark.parametrize(("budget", "thought"), [(4, "abc"), (5, "abc🦉"), (99, "abc🦉 and more")])
 def test_a_thought_ends_at_its_budget(thinker, think, budget, thought):
-    think(f"{THINK_OPEN}abc🦉 and more{THINK_CLOSE}Yes")
+    think("<think>abc🦉 and more</think>Yes")
     thinking = {"type": "enabled", "budget_tokens": budget}
     reply = thinker.ok("/v1/messages", messages=user("a"), max_tokens=40, thinking=thinking)
     assert [block["type"] for block in reply["content"]] == ["thinking", "text"]
@@ -60,7 +59,7 @@ def test_a_budget_leaves_a_reply_without_a_thought_alone(thinker, think):
 def test_a_structured_answer_follows_a_thought_whose_marks_are_text(tiny):
     chat = {
         "chat_template": THINKING_TEMPLATE,
-        "default_chat_template_kwargs": {"opening": THINK_OPEN},
+        "default_chat_template_kwargs": {"opening": "<think>"},
     }
     body = {"thinking_token_budget": 9, "structured_outputs": {"json": {"const": [1]}}, "seed": 1}
     with threaded_server(tiny, chat=chat, speculative_config={"method": "ngram"}) as client:

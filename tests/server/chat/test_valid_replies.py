@@ -14,6 +14,7 @@ from corelm.configs.errors import RequestError
 from corelm.configs.structured_outputs import StructuredOutputsParams
 from corelm.server.chat.conversation import TurnRequest
 from corelm.server.chat.parsers.base import Thinking
+from corelm.server.chat.parsers.gemma_calls import GemmaCalls
 from corelm.server.chat.parsers.json_calls import HermesCalls
 from corelm.server.chat.parsers.xml_calls import XmlCalls
 from corelm.server.chat.turn_grammar import TurnGrammar
@@ -27,7 +28,7 @@ BACKEND, END = TOKENIZER.backend_tokenizer, TOKENIZER.eos_token_id
 COMPILER = GrammarCompiler(BACKEND, VOCAB_SIZE, [END], Semaphore())
 # What a walk tries to say. The grammar has the last word.
 PHRASES = ["\n</parameter>", "< /parameter>", "\n<parameter=a>\n", "null", "true", '["a"]', "2.0"]
-PHRASES += ['"\\u0061":', '"a":', "</s>", "\n</parameter>", *'""]]}}[{,15a\n']
+PHRASES += ['"\\u0061":', '<|"|>', '"a":', "</s>", "\n</parameter>", *'""]]}}[{,15a\n']
 
 
 def encode(text):
@@ -125,7 +126,9 @@ def test_answers_and_calls_are_valid(schema, is_long):
     for text in walks(answer_grammar(schema), count):
         jsonschema_rs.validate(schema, json.loads(text))
     function = function_of(schema)
-    for syntax in SYNTAXES[1:] if is_long or schema is SERVED[0] else (HermesCalls, XmlCalls):
+    for syntax in (
+        SYNTAXES[1:] if is_long or schema is SERVED[0] else (HermesCalls, XmlCalls, GemmaCalls)
+    ):
         for text in walks(turn_grammar(syntax, function), count):
             name, (_, arguments) = parse(text, (), Thinking.OFF, syntax, functions=[function])
             assert name == ("call", "f")
