@@ -11,10 +11,12 @@ from corelm.configs.chat import ChatConfig
 from corelm.server.chat.conversation import Conversation
 from corelm.server.chat.template import ChatTemplate
 from corelm.server.text.tokenizer import Tokenizer
+from tests.published.chat_formats import FORMATS
 from tests.published.layouts import LAYOUTS, write_text_files
 from tests.servers import user
 
-KINDS = sorted({layout.template: name for name, layout in LAYOUTS.items()}.values())
+ALL = {name: form.layout for name, form in FORMATS.items()} | LAYOUTS
+KINDS = sorted({layout.template: name for name, layout in ALL.items()}.values())
 ROLES = ["system", "developer", "user", "user", "assistant", "assistant", "tool", "function"]
 TURNS = st.tuples(st.sampled_from(ROLES), st.booleans(), st.integers(0, 3), st.integers(0, 99))
 
@@ -23,14 +25,14 @@ TURNS = st.tuples(st.sampled_from(ROLES), st.booleans(), st.integers(0, 3), st.i
 def template_of(tmp_path_factory):
     @cache
     def load(name):
-        write_text_files(folder := tmp_path_factory.mktemp(name), LAYOUTS[name])
+        write_text_files(folder := tmp_path_factory.mktemp(name), ALL[name])
         return ChatTemplate(Tokenizer(folder), ChatConfig())
 
     return load
 
 
 def control_tokens(name):
-    return [t for t in f"{LAYOUTS[name].special} {LAYOUTS[name].marks}".split() if "table" not in t]
+    return [t for t in f"{ALL[name].special} {ALL[name].marks}".split() if "table" not in t]
 
 
 def conversation(turns, has_tools, continues, spell):
@@ -62,7 +64,8 @@ def conversation(turns, has_tools, continues, spell):
 def test_any_history(template_of, name, turns, has_tools, continues):
     template, names = template_of(name), control_tokens(name)
     tokenizer, own = template.tokenizer, ("<think>", "</think>", *template.dialect.calls.marks())
-    own += "<tool_call>", "</tool_call>"
+    own += "<tool_call>", "</tool_call>", *(("[THINK]", "[/THINK]") * ("reasoning" in name))
+    own += ("<|channel>", "<channel|>") * (name == "gemma4")
     control = {*map(tokenizer.backend.token_to_id, names)}
 
     def attack(role, choice):
@@ -97,7 +100,9 @@ def test_parallel_calls_are_each_followed_by_their_result(template_of):
     assert sorted(parts, key=prompt.index) == list(parts)
 
 
-REWRITES_ITS_PAST = ("mistral",)  # these put the tools and the system's text into the last turn
+# Mistral's put the tools and the system's text into the last turn. That of gpt-oss drops what was
+# said before a call, once the model has answered.
+REWRITES_ITS_PAST = ("mistral", "gpt-oss")
 STEPS = st.lists(st.sampled_from(["user", "tool", "tools", "system", "user system", "tool system"]))
 
 
