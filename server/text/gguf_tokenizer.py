@@ -26,7 +26,7 @@ NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_to
 AS_GPT2, BY_DIGITS = {"gpt-2", "phi-2"}, {"smollm", "refact", "starcoder"}
 COMPOSING = {"qwen2", "qwen35", "deepseek-r1-qwen"}  # they normalize to NFC
 # These start a text with BOS, unless the file says otherwise.
-WITH_BOS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral"}
+WITH_BOS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral", "lfm2"}
 WHOLE_WORDS = WITH_BOS | {"smaug-bpe"}  # a word that is a token needs no merges
 NOT_IMPLEMENTED = (
     *("remove_extra_whitespaces", "precompiled_charsmap", "suppress_tokens", "dna_auto_tags"),
@@ -46,6 +46,8 @@ def load_gguf_tokenizer(path: Path) -> Any:
         backend = _byte_level(path, own)
     elif own.get("model") == "llama" and not own.get("normalizer.nfc"):
         backend = _sentencepiece(own, metadata["general.architecture"])
+    elif own.get("model") == "gemma4" and not own.get("normalizer.nfc"):
+        backend = _sentencepiece({"add_space_prefix": False} | own, "gemma4")
     else:
         raise _not_implemented(path, f"the tokenizer {own.get('model')!r}")
     ids = {name: own.get(f"{key}_token_id", -1) for name, key in NAMED.items()}
@@ -69,8 +71,7 @@ def _byte_level(path: Path, own: Metadata) -> Tokenizer:
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
     elif name not in AS_GPT2 | BY_DIGITS:
         raise _not_implemented(path, f"the pre-tokenizer {name!r}")
-    merges = [tuple(merge.split(" ")) for merge in own.get("merges", ())]
-    backend = Tokenizer(BPE(_vocabulary(own), merges, ignore_merges=name in WHOLE_WORDS))
+    backend = Tokenizer(BPE(_vocabulary(own), _merges(own), ignore_merges=name in WHOLE_WORDS))
     if own.get("normalizer.nfc", name in COMPOSING):
         backend.normalizer = normalizers.NFC()
     adds_space = own.get("add_space_prefix", False)
@@ -85,9 +86,11 @@ def _sentencepiece(own: Metadata, architecture: str) -> Tokenizer:
     is_gemma, is_phi = architecture == "gemma3", architecture == "phi3"
     own["tokens"] = [SPACE * len(t) if not t.strip(" ") else t for t in own["tokens"]]
     vocabulary = _vocabulary(own)
-    # Gemma's scores do not follow the order of its merges. Its ids do.
-    scores = {t: -i if is_gemma else own["scores"][i] for t, i in vocabulary.items()}
-    merges = generate_merges(vocabulary, scores)
+    if own["model"] == "gemma4":
+        merges = _merges(own)
+    else:  # Gemma 3's scores do not follow the order of its merges. Its ids do.
+        scores = {t: -i if is_gemma else own["scores"][i] for t, i in vocabulary.items()}
+        merges = generate_merges(vocabulary, scores)
     unknown = own["tokens"][own.get("unknown_token_id", 0)]
     model = BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     scheme = own.get(SCHEME, "always" if is_phi else "first")  # always: after special tokens too
@@ -105,6 +108,10 @@ def _sentencepiece(own: Metadata, architecture: str) -> Tokenizer:
         backend.pre_tokenizer = pre_tokenizers.Sequence([first, respell])
     _add_tokens(backend, own, strips=is_phi)
     return backend
+
+
+def _merges(own: Metadata) -> list[Any]:
+    return [tuple(merge.split(" ")) for merge in own.get("merges", ())]
 
 
 def _vocabulary(own: Metadata) -> dict[str, int]:
