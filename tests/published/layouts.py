@@ -210,7 +210,9 @@ def write_text_files(folder, layout):
     backend.save(str(folder / "tokenizer.json"))
     raw = deepcopy(layout.config)
     ids = {"bos_token_id": bos and find(bos), "eos_token_id": find(layout.eos)}
-    raw.get("text_config", raw).update(vocab_size=vocab_size, **ids)
+    text = raw.get("text_config", raw)
+    text.update({key: vocab_size for key in text if key.startswith("vocab_size")})
+    text.update(vocab_size=vocab_size, **ids)
     described = {
         str(token_id): token.__getstate__()
         for token_id, token in backend.get_added_tokens_decoder().items()

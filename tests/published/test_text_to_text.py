@@ -12,6 +12,7 @@ import transformers
 from corelm.server.cli.check_text import SAMPLES
 from corelm.server.text.tokenizer import Tokenizer
 from tests.checkpoints import edit_json, passes_check
+from tests.published.architectures import EVERY_LAYOUT
 from tests.published.layouts import LAYOUTS, write_published, write_text_files
 from tests.published.vocabularies import mistral_large
 from tests.scripts import scripted
@@ -23,9 +24,9 @@ def conversations(text):
     return user(text), [system, *user("Hi"), {"role": "assistant", "content": text}, *user(text)]
 
 
-@pytest.fixture(scope="module", params=LAYOUTS)
+@pytest.fixture(scope="module", params=EVERY_LAYOUT)
 def family(request, tmp_path_factory):
-    layout = LAYOUTS[request.param]
+    layout = EVERY_LAYOUT[request.param]
     folder = write_published(tmp_path_factory.mktemp(request.param), layout)
     options = {"fix_mistral_regex": True} if request.param == "mistral3" else {}
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
