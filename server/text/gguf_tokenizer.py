@@ -23,11 +23,11 @@ PREFIX, TEMPLATE, SPACE = "tokenizer.ggml.", "tokenizer.chat_template", "\u2581"
 SCHEME = "metaspace.prepend_scheme"  # where a space is added: first, always or never
 NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # By the name of the pre-tokenizer. These split as GPT-2 does, the latter after parting digits.
-AS_GPT2, BY_DIGITS = {"gpt-2", "phi-2"}, {"smollm", "refact", "starcoder"}
+AS_GPT2, BY_DIGITS = {"gpt-2", "phi-2", "granite-docling"}, {"smollm", "refact", "starcoder"}
 COMPOSING = {"qwen2", "qwen35", "deepseek-r1-qwen"}  # they normalize to NFC
 # These start a text with BOS, unless the file says otherwise.
-WITH_BOS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral"}
-WHOLE_WORDS = WITH_BOS | {"smaug-bpe"}  # a word that is a token needs no merges
+WITH_BOS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral", "lfm2"}
+WHOLE_WORDS = WITH_BOS | {"smaug-bpe", "gpt-4o"}  # a word that is a token needs no merges
 NOT_IMPLEMENTED = (
     *("remove_extra_whitespaces", "precompiled_charsmap", "suppress_tokens", "dna_auto_tags"),
     *("normalizer.lowercase", "normalizer.strip_accents"),
@@ -44,14 +44,14 @@ def load_gguf_tokenizer(path: Path) -> Any:
             raise _not_implemented(path, PREFIX + key)
     if own.get("model") == "gpt2" and SCHEME not in own:
         backend = _byte_level(path, own)
-    elif own.get("model") == "llama" and not own.get("normalizer.nfc"):
+    elif own.get("model") in ("llama", "gemma4") and not own.get("normalizer.nfc"):
         backend = _sentencepiece(own, metadata["general.architecture"])
     else:
         raise _not_implemented(path, f"the tokenizer {own.get('model')!r}")
     ids = {name: own.get(f"{key}_token_id", -1) for name, key in NAMED.items()}
     named = {name: backend.id_to_token(index) for name, index in ids.items() if index >= 0}
     named = {name: token for name, token in named.items() if token is not None}
-    starts = own["model"] == "llama" or own.get("pre") in WITH_BOS
+    starts = own["model"] != "gpt2" or own.get("pre") in WITH_BOS
     first = ["bos_token"] if own.get("add_bos_token", starts) else []
     last = ["eos_token"] if own.get("add_eos_token") else []
     ends = [{"id": name, "ids": [ids[name]], "tokens": [named[name]]} for name in first + last]
@@ -69,8 +69,7 @@ def _byte_level(path: Path, own: Metadata) -> Tokenizer:
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
     elif name not in AS_GPT2 | BY_DIGITS:
         raise _not_implemented(path, f"the pre-tokenizer {name!r}")
-    merges = [tuple(merge.split(" ")) for merge in own.get("merges", ())]
-    backend = Tokenizer(BPE(_vocabulary(own), merges, ignore_merges=name in WHOLE_WORDS))
+    backend = Tokenizer(BPE(_vocabulary(own), _merges(own), ignore_merges=name in WHOLE_WORDS))
     if own.get("normalizer.nfc", name in COMPOSING):
         backend.normalizer = normalizers.NFC()
     adds_space = own.get("add_space_prefix", False)
@@ -85,13 +84,17 @@ def _sentencepiece(own: Metadata, architecture: str) -> Tokenizer:
     is_gemma, is_phi = architecture == "gemma3", architecture == "phi3"
     own["tokens"] = [SPACE * len(t) if not t.strip(" ") else t for t in own["tokens"]]
     vocabulary = _vocabulary(own)
-    # Gemma's scores do not follow the order of its merges. Its ids do.
-    scores = {t: -i if is_gemma else own["scores"][i] for t, i in vocabulary.items()}
-    merges = generate_merges(vocabulary, scores)
+    if lists_merges := own["model"] == "gemma4":
+        merges = _merges(own)
+    else:
+        # Gemma 3's scores do not follow the order of its merges. Its ids do.
+        scores = {t: -i if is_gemma else own["scores"][i] for t, i in vocabulary.items()}
+        merges = generate_merges(vocabulary, scores)
     unknown = own["tokens"][own.get("unknown_token_id", 0)]
     model = BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     scheme = own.get(SCHEME, "always" if is_phi else "first")  # always: after special tokens too
-    backend, adds_space = Tokenizer(model), own.get("add_space_prefix", True) and scheme != "never"
+    adds_space = own.get("add_space_prefix", not lists_merges) and scheme != "never"
+    backend = Tokenizer(model)
     steps: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(
         [*steps, decoders.Strip(" ", 1, 0)] if adds_space else steps
@@ -116,6 +119,10 @@ def _vocabulary(own: Metadata) -> dict[str, int]:
     if types and len(types) != len(tokens):
         raise ValueError("its tokens and their types differ in number")
     return {token: index for index, token in enumerate(tokens[:end])}
+
+
+def _merges(own: Metadata) -> list[Any]:
+    return [tuple(merge.split(" ")) for merge in own.get("merges", ())]
 
 
 def _add_tokens(backend: Tokenizer, own: Metadata, strips: bool = False) -> None:

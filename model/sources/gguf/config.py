@@ -17,6 +17,8 @@ from corelm.model.sources.gguf.settings import Config, Settings
 logger = logging.getLogger(__name__)
 
 MOST_POSITIONS = 1 << 24  # more than any model has; RoPE takes memory for each
+STILL = 1e29  # a greater factor for one of RoPE's frequencies says that its pair does not turn
+SIZE_KEYS = re.compile(r"_(size|size_per_layer_input|dim|heads|experts|cache)$")
 POOLINGS = {PoolingType.NONE: "", PoolingType.MEAN: "mean", PoolingType.LAST: "last"}
 YARN_KEYS = {
     "beta_fast": "yarn_beta_fast",
@@ -48,7 +50,7 @@ def describe(path: Path, header: Header) -> Description:
             f"{path} has the architecture {str(name)[:64]!r}, which is not implemented: "
             f"use one of {', '.join(ARCHITECTURES)}"
         )
-    file = Settings(path, header)
+    file = Settings(path, header, architecture.by_layer)
     pooling = file.count("pooling_type", 0)
     if pooling == PoolingType.RANK:
         raise StartError(f"{path} is a reranker, which is not read from GGUF: use its safetensors")
@@ -83,7 +85,7 @@ def _common_keys(file: Settings) -> Config:
     if file.count("attention.value_length", head_size) != head_size:
         raise file.not_implemented("attention.value_length")
     layers = file.count("block_count") - file.count("nextn_predict_layers", 0)
-    has_last = f"blk.{layers - 1}.attn_norm.weight" in file.tensors
+    has_last = file.has_tensor(rf"blk\.{layers - 1}\..*")
     if not has_last or file.count("block_count") > len(file.tensors):
         raise file.invalid("block_count")
     _require_possible(file, {"hidden_size": hidden, "head_dim": heads * head_size})
@@ -107,7 +109,7 @@ def _common_keys(file: Settings) -> Config:
     if width := file.count("feed_forward_length", 0):
         config["intermediate_size"] = width
     for key, pattern in (("attention_bias", "attn_output"), ("mlp_bias", "ffn_down")):
-        if any(re.fullmatch(rf"blk\.\d+\.{pattern}\.bias", name) for name in file.tensors):
+        if file.has_tensor(rf"blk\.\d+\.{pattern}\.bias"):
             config[key] = True
     return config
 
@@ -116,16 +118,14 @@ def _require_possible(file: Settings, config: Config) -> None:
     """The plan counts memory by these, before any tensor's shape is compared."""
     most = max(size for stored in file.tensors.values() for size in stored.shape)
     for key, value in config.items():
-        if key.endswith(("_size", "_dim", "_heads", "_experts")) and value > most:
+        if SIZE_KEYS.search(key) and value > most:
             raise damaged(file.path, f"it claims a {key} beyond the sizes of its tensors")
 
 
 def _rope(file: Settings, head_size: int) -> Config:
     rope = {"rope_type": "default", "rope_theta": file.number("rope.freq_base", 10000.0)}
     if (size := file.count("rope.dimension_count", head_size)) != head_size:
-        share = size / head_size  # it is multiplied again, and rounded down
-        is_short = int(share * head_size) < size
-        rope["partial_rotary_factor"] = math.nextafter(share, 1) if is_short else share
+        rope["partial_rotary_factor"] = _share(size, head_size)
     context = file.count("context_length")
     original = file.count("rope.scaling.original_context_length", context)
     # Llama 3's scaling is stored as a factor for each frequency: LongRoPE's, at any length.
@@ -137,6 +137,12 @@ def _rope(file: Settings, head_size: int) -> Config:
     if kind in ("none", "longrope") and (short or long):
         if not all(own and len(own) == size // 2 and min(own) > 0 for own in (short, long)):
             raise damaged(file.path, "its factors for RoPE do not fit its heads")
+        if short == long == [1] * (size // 2) and file.get("rope.scaling.attn_factor", 1) == 1:
+            return rope
+        turning = short.count(1)
+        if short == long and size == head_size and min(short[turning:], default=0) > STILL:
+            share = _share(2 * turning, size)
+            return rope | {"rope_type": "proportional", "partial_rotary_factor": share}
         return rope | {
             "rope_type": "longrope",
             "short_factor": short,
@@ -156,3 +162,9 @@ def _rope(file: Settings, head_size: int) -> Config:
         rope |= {key: value for key, value in stated.items() if value is not None}
         rope["original_max_position_embeddings"] = original
     return rope
+
+
+def _share(part: int, whole: int) -> float:
+    """It will be multiplied again, and rounded down."""
+    share = part / whole
+    return math.nextafter(share, 1) if int(share * whole) < part else share

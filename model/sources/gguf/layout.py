@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from corelm.configs.errors import StartError
-from corelm.model.sources.gguf.architectures import LAYER_NAMES, OUTER_NAMES, Architecture
+from corelm.model.sources.gguf.architectures import Architecture
 from corelm.model.sources.gguf.header import Stored, damaged
+from corelm.model.sources.gguf.names import HALVES, LAYER_NAMES, OUTER_NAMES
 from corelm.model.sources.gguf.settings import Config
 
-NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?(\w+)(\.weight|\.bias|)")
+NAME = re.compile(r"(?:blk\.(\d{1,9})\.)?((?:shortconv\.)?\w+)(\.weight|\.bias|\.scale|)")
 EXPERTS = re.compile(r"ffn_(gate|up|down|gate_up)_exps")
 
 
@@ -19,6 +20,7 @@ class Layout:
     def __init__(self, architecture: Architecture, config: Config) -> None:
         self.architecture, self.config = architecture, config
         self.names = LAYER_NAMES | dict(architecture.names)
+        self.outer_names = OUTER_NAMES | dict(architecture.outer_names)
         self.key_heads = config.get("linear_num_key_heads", 0)
         self.value_heads = config.get("linear_num_value_heads", 0)
         self.values = self.value_heads * config.get("linear_value_head_dim", 0)
@@ -30,8 +32,8 @@ class Layout:
         for name, stored in tensors.items():
             match = NAME.fullmatch(name)
             layer, stem, suffix = match.groups() if match else (None, "", "")
-            if layer is None and stem in OUTER_NAMES:
-                found[OUTER_NAMES[stem] + suffix] = stored
+            if layer is None and stem in self.outer_names:
+                found[self.outer_names[stem] + suffix] = stored
             elif layer is not None and int(layer) < self.config["num_hidden_layers"]:
                 for own, part in self._in_layer(int(layer), name, stem, suffix, stored):
                     found[f"model.layers.{layer}.{own}"] = part
@@ -81,7 +83,7 @@ class Layout:
             yield self.names[stem] + suffix, stored
         elif (experts := EXPERTS.fullmatch(stem)) and suffix == ".weight":
             yield from self._experts(name, experts[1].split("_"), stored)
-        elif widths := self._fused_widths(stem, stored.shape[0]):
+        elif widths := self._fused_widths(layer, stem, stored.shape[0]):
             if sum(widths.values()) != stored.shape[0] or min(widths.values()) < 1:
                 raise damaged(stored.path, f"{name} has the shape {list(stored.shape)}")
             first = 0
@@ -92,25 +94,33 @@ class Layout:
             raise _unknown(name, stored)
 
     def _experts(self, name: str, parts: list[str], stored: Stored) -> Iterator[tuple[str, Stored]]:
-        if len(stored.shape) != 3 or stored.shape[0] != self.config.get("num_experts"):
+        stated = self.config.get("num_experts", self.config.get("num_local_experts"))
+        if len(stored.shape) != 3 or stored.shape[0] != stated:
             raise damaged(stored.path, f"{name} has the shape {list(stored.shape)}")
         count, rows, inputs = stored.shape
         flat, width = stored._replace(shape=(count * rows, inputs)), rows // len(parts)
         for index in range(count):
             for place, part in enumerate(parts):
                 own = flat.part(index * rows + place * width, width)
-                yield f"mlp.experts.{index}.{part}_proj.weight", own
+                yield f"{self.architecture.experts}.{index}.{part}_proj.weight", own
 
-    def _fused_widths(self, stem: str, rows: int) -> dict[str, int]:
+    def _fused_widths(self, layer: int, stem: str, rows: int) -> dict[str, int]:
         """The converter may join the projections of one input."""
         if stem == "attn_qkv":
-            keys = self.config["num_key_value_heads"] * self.config["head_dim"]
+            own = self.config.get("per_layer_config", {}).get(str(layer), self.config)
+            keys = own["num_key_value_heads"] * own["head_dim"]
             return {"attn_q": rows - 2 * keys, "attn_k": keys, "attn_v": keys}
         if stem == "attn_qkv_gate" and self.values:
             return {"attn_qkv": rows - self.values, "attn_gate": self.values}
         if stem == "ssm_beta_alpha" and self.values:
             return {"ssm_beta": self.value_heads, "ssm_alpha": self.value_heads}
         return {}
+
+
+def halves(name: str) -> list[str]:
+    """The names of its gate and up halves, if the file holds them apart."""
+    cut = (end for end in HALVES if name.endswith(end))
+    return [name.removesuffix(end) + half for end in cut for half in HALVES[end]]
 
 
 def _unknown(name: str, stored: Stored) -> StartError:

@@ -1,6 +1,7 @@
 """Typed access to the keys of a file's architecture, which knows those that nothing asked for."""
 
 import math
+import re
 import reprlib
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,10 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 class Settings:
-    """A key without a default is required."""
+    """A key without a default is required. Only those `by_layer` may differ between layers."""
 
-    def __init__(self, path: Path, header: Header) -> None:
-        self.path, (self.metadata, self.tensors) = path, header
+    def __init__(self, path: Path, header: Header, by_layer: tuple[str, ...]) -> None:
+        self.path, (self.metadata, self.tensors), self.by_layer = path, header, by_layer
         self.prefix = f"{self.metadata['general.architecture']}."
         # Weights that were rotated say so outside the architecture's keys.
         self._unread = {k for k in self.metadata if k.startswith(self.prefix) or "hadamard" in k}
@@ -44,11 +45,12 @@ class Settings:
         return self.metadata.get(self.prefix + key, default)
 
     def number(self, key: str, default: float | None = None) -> Any:
+        """The largest, if there is one for each layer."""
         value = self.get(key, default)
-        if isinstance(value, list) and value:  # one for each layer
-            if value.count(value[0]) < len(value):
+        if isinstance(value, list) and value and type(value[0]) in (int, float):
+            if value.count(value[0]) < len(value) and key not in self.by_layer:
                 raise self.not_implemented(key)
-            value = value[0]
+            value = max(value)
         if type(value) not in (int, float) or not 0 <= value < math.inf:
             raise self.invalid(key)
         return value
@@ -60,12 +62,22 @@ class Settings:
             raise self.invalid(key)
         return value
 
+    def counts(self, key: str, layers: int) -> list[int]:
+        """One for each layer. Some may be 0."""
+        largest, value = self.count(key), self.get(key)
+        if isinstance(value, list) and (len(value) < layers or min(value) < 0):
+            raise self.invalid(key)
+        return value[:layers] if isinstance(value, list) else [largest] * layers
+
     def flags(self, key: str, default: list[bool]) -> list[bool]:
         """One for each layer."""
         value = self.get(key)
         if isinstance(value, list) and len(value) < len(default):
             raise self.invalid(key)
         return [*map(bool, value[: len(default)])] if isinstance(value, list) else default
+
+    def has_tensor(self, pattern: str) -> bool:
+        return any(map(re.compile(pattern).fullmatch, self.tensors))
 
     def invalid(self, key: str) -> StartError:
         value = self.get(key)

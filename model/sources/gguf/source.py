@@ -19,7 +19,7 @@ from corelm.model.sources.files import ModelFiles, file_stamps
 from corelm.model.sources.gguf.architectures import ARCHITECTURES
 from corelm.model.sources.gguf.config import describe, sampling_defaults
 from corelm.model.sources.gguf.header import FLOATS, Header, Stored, damaged, read_headers
-from corelm.model.sources.gguf.layout import Layout
+from corelm.model.sources.gguf.layout import Layout, halves
 from corelm.model.sources.gguf.location import find_parts, is_gguf
 from corelm.model.sources.gguf.vocabulary import TOKENS, end_token_ids
 from corelm.ops.formats.block_head import block_table
@@ -63,6 +63,7 @@ class GGUFSource(Source):
         return self._parts
 
     def open(self, skipped: tuple[str, ...]) -> None:
+        self._tensors = {n: own for n, own in self._tensors.items() if not n.startswith(skipped)}
         self.paths = {name: stored.path for name, stored in self._tensors.items()}
         self.types = {name: stored.type for name, stored in self._tensors.items()}
         self._unread = set(self.types)
@@ -94,15 +95,22 @@ class GGUFSource(Source):
         return sum(map(held, self._tensors.values())) if self.quantization else None
 
     def format_of(self, name: str) -> Hashable:
-        return self.types.get(name)
+        return (
+            tuple(map(self.types.get, parts)) if (parts := halves(name)) else self.types.get(name)
+        )
 
     def tensor(self, name: str, *shape: int, types: tuple[str, ...] = FLOAT_TYPES) -> Tensor:
+        if name.endswith("_bias") and (parts := halves(name)):  # gpt-oss has them in turns
+            gate, up = (self.tensor(part, shape[0], shape[1] // 2) for part in parts)
+            return torch.stack([gate, up], dim=2).flatten(1)
+        if halves(name):
+            return self.stack(_in_halves({name: shape}))
         stored = self._find(name, shape)
         tensor = self._floats(name, stored, self._rows(name, stored))
         return self._layout.restore(name, tensor).view(shape)
 
     def matrix(self, shapes: Shapes, kernels: Any) -> Matrix:
-        if not self._has_blocks(shapes):
+        if not self._has_blocks(shapes := _in_halves(shapes)):
             return self._plain(self.stack(shapes))
         return self._block_weight(shapes)
 
@@ -177,6 +185,14 @@ def _read(parts: list[Path], stamps: Any) -> tuple[Header, list[int]]:
     metadata, tensors = read_headers(parts, whole={TOKENS})
     kept = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
     return Header(kept, tensors), end_token_ids(metadata)
+
+
+def _in_halves(shapes: Shapes) -> Shapes:
+    own: Shapes = {}
+    for name, (rows, *rest) in shapes.items():
+        parts = halves(name) or [name]
+        own |= dict.fromkeys(parts, (rows // len(parts), *rest))
+    return own
 
 
 def _require_decoder(stored: Stored) -> None:

@@ -11,6 +11,7 @@ END_NAMES = {
     *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
     *("<|end|>", "<end_of_turn>", "<eos>", "</s>", "<EOT>", "[EOT]", "[EOS]"),
     *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<end_of_utterance>"),
+    *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",  # DeepSeek's, in its distilled models
 }
 
@@ -22,8 +23,10 @@ def end_token_ids(metadata: Metadata) -> list[int]:
         stated += listed
     tokens, types = metadata.get(TOKENS), metadata.get(TYPES)
     if isinstance(tokens, list) and isinstance(types, list):
+        # In Harmony, <|end|> ends only one of a reply's messages.
+        names = END_NAMES - {"<|end|>"} if "<|return|>" in tokens else END_NAMES
         for index, (token, kind) in enumerate(zip(tokens, types, strict=False)):
             is_marker = kind == TokenType.USER_DEFINED and token != "</s>"
-            if token in END_NAMES and (kind == TokenType.CONTROL or is_marker):
+            if token in names and (kind == TokenType.CONTROL or is_marker):
                 stated.append(index)
     return sorted({index for index in stated if type(index) is int})
