@@ -29,7 +29,7 @@ COMPOSING = {"qwen2", "qwen35", "deepseek-r1-qwen"}  # they normalize to NFC
 WITH_BOS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral", "lfm2"}
 WHOLE_WORDS = WITH_BOS | {"smaug-bpe", "gpt-4o"}  # a word that is a token needs no merges
 NOT_IMPLEMENTED = (
-    *("remove_extra_whitespaces", "precompiled_charsmap", "suppress_tokens", "dna_auto_tags"),
+    *("remove_extra_whitespaces", "precompiled_charsmap", "dna_auto_tags"),
     *("normalizer.lowercase", "normalizer.strip_accents"),
 )
 SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -44,8 +44,10 @@ def load_gguf_tokenizer(path: Path) -> Any:
             raise _not_implemented(path, PREFIX + key)
     if own.get("model") == "gpt2" and SCHEME not in own:
         backend = _byte_level(path, own)
-    elif own.get("model") in ("llama", "gemma4") and not own.get("normalizer.nfc"):
+    elif own.get("model") == "llama" and not own.get("normalizer.nfc"):
         backend = _sentencepiece(own, metadata["general.architecture"])
+    elif own.get("model") == "gemma4" and not own.get("normalizer.nfc"):
+        backend = _sentencepiece({"add_space_prefix": False} | own, "gemma4")
     else:
         raise _not_implemented(path, f"the tokenizer {own.get('model')!r}")
     ids = {name: own.get(f"{key}_token_id", -1) for name, key in NAMED.items()}
@@ -84,17 +86,15 @@ def _sentencepiece(own: Metadata, architecture: str) -> Tokenizer:
     is_gemma, is_phi = architecture == "gemma3", architecture == "phi3"
     own["tokens"] = [SPACE * len(t) if not t.strip(" ") else t for t in own["tokens"]]
     vocabulary = _vocabulary(own)
-    if lists_merges := own["model"] == "gemma4":
+    if own["model"] == "gemma4":
         merges = _merges(own)
-    else:
-        # Gemma 3's scores do not follow the order of its merges. Its ids do.
+    else:  # Gemma 3's scores do not follow the order of its merges. Its ids do.
         scores = {t: -i if is_gemma else own["scores"][i] for t, i in vocabulary.items()}
         merges = generate_merges(vocabulary, scores)
     unknown = own["tokens"][own.get("unknown_token_id", 0)]
     model = BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     scheme = own.get(SCHEME, "always" if is_phi else "first")  # always: after special tokens too
-    adds_space = own.get("add_space_prefix", not lists_merges) and scheme != "never"
-    backend = Tokenizer(model)
+    backend, adds_space = Tokenizer(model), own.get("add_space_prefix", True) and scheme != "never"
     steps: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(
         [*steps, decoders.Strip(" ", 1, 0)] if adds_space else steps
@@ -110,6 +110,10 @@ def _sentencepiece(own: Metadata, architecture: str) -> Tokenizer:
     return backend
 
 
+def _merges(own: Metadata) -> list[Any]:
+    return [tuple(merge.split(" ")) for merge in own.get("merges", ())]
+
+
 def _vocabulary(own: Metadata) -> dict[str, int]:
     """Without the fillers that the converter appends, to match the rows of the embedding."""
     tokens, types = own["tokens"], own.get("token_type", ())
@@ -119,10 +123,6 @@ def _vocabulary(own: Metadata) -> dict[str, int]:
     if types and len(types) != len(tokens):
         raise ValueError("its tokens and their types differ in number")
     return {token: index for index, token in enumerate(tokens[:end])}
-
-
-def _merges(own: Metadata) -> list[Any]:
-    return [tuple(merge.split(" ")) for merge in own.get("merges", ())]
 
 
 def _add_tokens(backend: Tokenizer, own: Metadata, strips: bool = False) -> None:

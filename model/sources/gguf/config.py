@@ -13,6 +13,7 @@ from corelm.model.sources.gguf.architectures import ARCHITECTURES
 from corelm.model.sources.gguf.header import Header, Metadata, Stored, damaged
 from corelm.model.sources.gguf.layout import Layout
 from corelm.model.sources.gguf.settings import Config, Settings
+from corelm.model.sources.gguf.vocabulary import SUPPRESSED
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def describe(path: Path, header: Header) -> Description:
 
 def sampling_defaults(metadata: Metadata) -> Config:
     prefix, defaults = "general.sampling.", {}
-    for key in (key for key in metadata if key.startswith(prefix)):
+    for key in (key for key in metadata if key.startswith((prefix, SUPPRESSED))):
         value = metadata[key]
         if name := SAMPLING_KEYS.get(key.removeprefix(prefix)):
             # As it was written, before it was rounded to float32.

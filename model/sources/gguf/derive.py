@@ -185,7 +185,6 @@ def _convolutions(file: Settings, config: Config) -> Config:
     return {
         "layer_types": ["full_attention" if count else "conv" for count in heads],
         "conv_L_cache": file.count("shortconv.l_cache"),
-        "conv_bias": file.has_tensor(r"blk\.\d+\.shortconv\.conv\.bias"),
         "norm_eps": config["rms_norm_eps"],
     }
 

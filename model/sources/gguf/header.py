@@ -51,6 +51,17 @@ class Stored(NamedTuple):
             file.seek(self.offset)
             if file.readinto(data.numpy().data) != self.nbytes:
                 raise damaged(self.path, "it was cut while it was being read")
+        return self._shaped(data)
+
+    def map(self) -> Tensor:
+        """The same, of which only the pages that are read take memory."""
+        ahead = self.offset % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            size, start = ahead + self.nbytes, self.offset - ahead
+            pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=start)
+        return self._shaped(torch.frombuffer(pages, dtype=torch.uint8, offset=ahead))
+
+    def _shaped(self, data: Tensor) -> Tensor:
         return data.view(FLOATS.get(self.type, torch.uint8)).view(*self.shape[:-1], -1)
 
 

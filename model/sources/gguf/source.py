@@ -21,7 +21,7 @@ from corelm.model.sources.gguf.config import describe, sampling_defaults
 from corelm.model.sources.gguf.header import FLOATS, Header, Stored, damaged, read_headers
 from corelm.model.sources.gguf.layout import Layout, halves
 from corelm.model.sources.gguf.location import find_parts, is_gguf
-from corelm.model.sources.gguf.vocabulary import TOKENS, end_token_ids
+from corelm.model.sources.gguf.vocabulary import SUPPRESSED, TOKENS, end_token_ids
 from corelm.ops.formats.block_head import block_table
 from corelm.ops.formats.blocks import (
     GGUF_TYPES,
@@ -36,6 +36,8 @@ from corelm.ops.formats.weight import slices
 logger = logging.getLogger(__name__)
 
 PADDING_BYTES = 9 << 10  # that the kernels' layout adds to a tensor, on average
+# It is huge, and read a row at a time. Floats stay in the file, and blocks are held only once.
+PER_LAYER_TABLE = "model.embed_tokens_per_layer.weight"
 
 
 class GGUFSource(Source):
@@ -161,6 +163,8 @@ class GGUFSource(Source):
         return stored._replace(shape=shape) if len(shape) == 2 else stored
 
     def _rows(self, name: str, stored: Stored) -> Tensor:
+        if name == PER_LAYER_TABLE:
+            return stored.map()
         order = self._layout.row_order(name, stored.shape[0])
         return stored.read() if order is None else stored.read()[order]
 
@@ -183,7 +187,7 @@ class GGUFSource(Source):
 def _read(parts: list[Path], stamps: Any) -> tuple[Header, list[int]]:
     """All that a later start needs of the header: not the vocabulary."""
     metadata, tensors = read_headers(parts, whole={TOKENS})
-    kept = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")}
+    kept = {k: v for k, v in metadata.items() if k == SUPPRESSED or not k.startswith("tokenizer.")}
     return Header(kept, tensors), end_token_ids(metadata)
 
 

@@ -5,6 +5,7 @@ from gguf import TokenType
 from corelm.model.sources.gguf.header import Metadata
 
 TOKENS, TYPES = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"  # a sampling default, despite its name
 END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # A file has room for few ids, so llama.cpp also stops at tokens with these names.
 END_NAMES = {

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from itertools import chain
+from pathlib import Path
 
 import gguf
 import pytest
@@ -18,6 +19,7 @@ from corelm.configs.errors import StartError
 from corelm.model.load.fingerprint import model_fingerprint
 from corelm.model.load.loader import load_model, load_sample
 from corelm.model.load.plan import plan_model
+from corelm.model.sources.gguf.vocabulary import TOKENS, TYPES, end_token_ids
 from corelm.ops.experts import Experts
 from corelm.ops.formats.blocks import GGUF_TYPES, Type
 from corelm.ops.formats.weight import KernelWeight, Weight
@@ -45,6 +47,11 @@ GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
 }
+GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "logits_scaling": 2.0}
+DENSE = {"num_local_experts": 0, "num_experts_per_tok": 0}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "spread": 0.1}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 
 def scaled(rope):
@@ -53,9 +60,24 @@ def scaled(rope):
 
 FAMILIES = {
     "gemma3_text": {"query_pre_attn_scalar": 20, "rope_parameters": GEMMA_ROPES},
-    "granite": {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "gemma4_text": {"use_double_wide_mlp": True},
+    "gemma4_text with experts": GEMMA4_EXPERTS,
+    "gpt_oss": scaled(YARN | {"truncate": False}) | {"spread": 0.1},
+    "granite": GRANITE,
+    "granitemoe": GRANITE,
+    "granitemoehybrid": GRANITE | {"position_embedding_type": "nope"},
+    "granitemoehybrid as granite": GRANITE | DENSE,
+    "granitemoehybrid as granitehybrid": GRANITE | DENSE,
+    "lfm2": {},
+    "lfm2_moe": {},
+    "lfm3": {},
     "llama": scaled(LLAMA3) | {"attention_bias": True, "mlp_bias": True},
+    "ministral3": scaled(
+        YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0}
+    ),
     "mistral": {"sliding_window": 40},
+    "olmo2": {},
+    "olmo3": {"rope_scaling": YARN | {"original_max_position_embeddings": 64}},
     "phi3": scaled(LONGROPE) | {"original_max_position_embeddings": 64, "sliding_window": 70},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": scaled(YARN) | {"max_position_embeddings": 256},
@@ -102,8 +124,9 @@ def wide(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers(tmp_path, family):
-    folder = write_tiny(tmp_path / "original", family, **FAMILIES[family])
-    path = write_gguf(folder, tmp_path / "m.gguf", joins=family == "qwen3_5_moe_text")
+    folder = write_tiny(tmp_path / "original", family.split()[0], **FAMILIES[family])
+    joins, name = family in ("qwen3_5_moe_text", "gemma4_text"), family.partition(" as ")[2]
+    path = write_gguf(folder, tmp_path / "m.gguf", joins=joins, name=name)
     assert errors(eager(path), folder).max() < 2e-4
 
 
@@ -111,12 +134,19 @@ def test_each_family_matches_transformers(tmp_path, family):
     ("family", "sizes"),
     [
         ("llama", {}),
-        ("qwen3_5_moe_text", {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}),
+        (
+            "qwen3_5_moe_text",
+            {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+            | {"linear_num_value_heads": 6},
+        ),
+        ("gemma4_text", {"global_head_dim": 32, "hidden_size_per_layer_input": 32}),
+        ("gpt_oss", {"head_dim": 16}),
+        ("granitemoehybrid", {"shared_intermediate_size": 32}),
+        ("lfm3", {"head_dim": 16}),
     ],
 )
 def test_blocks_are_put_in_order(tmp_path, family, sizes):
-    sizes = IN_BLOCKS | sizes | ({"linear_num_value_heads": 6} if sizes else {})
-    folder = write_tiny(tmp_path / "original", family, **sizes)
+    folder = write_tiny(tmp_path / "original", family, **IN_BLOCKS | sizes)
 
     def kind(name):  # floats beside blocks, in one product and in one expert
         return Type.F16 if "attn_v" in name or "0.ffn_down_exps" in name else Type.Q8_0
@@ -125,6 +155,48 @@ def test_blocks_are_put_in_order(tmp_path, family, sizes):
     for ours, theirs in zip(matrices(path), matrices(folder), strict=True):
         assert (ours - theirs).abs().max() <= theirs.abs().max() / 200  # Q8_0 has 254 steps
     assert passes_check(path)
+
+
+def test_gemma4_skips_the_projections_that_its_last_layers_never_read(tmp_path):
+    def edit(tensors):
+        for part in ("k", "v", "k_norm"):
+            tensors[f"blk.5.attn_{part}.weight"] = tensors[f"blk.3.attn_{part}.weight"]
+
+    folder = write_tiny(tmp_path / "original", "gemma4_text")
+    assert errors(eager(write_gguf(folder, tmp_path / "m.gguf", edit=edit)), folder).max() < 2e-4
+
+
+def test_gemma4_s_table_of_floats_stays_in_the_file(tmp_path):
+    path = write_gguf(write_tiny(tmp_path, "gemma4_text"), tmp_path / "m.gguf", Type.BF16)
+    [table] = load_model(plan(path)).embed_tokens_per_layer.weight.operands
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    spans = (line.split()[0].split("-") for line in maps if str(path) in line)
+    assert any(int(start, 16) <= table.data_ptr() < int(end, 16) for start, end in spans)
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
+    folder = write_tiny(tmp_path / "original", "gpt_oss", **IN_BLOCKS)
+    path = write_gguf(
+        folder, tmp_path / "m.gguf", lambda n: Type.MXFP4 if "exps" in n else Type.F32
+    )
+    for ours, theirs in zip(matrices(path), matrices(folder), strict=True):
+        if not torch.equal(ours, theirs):
+            rounded = gguf.dequantize(gguf.quantize(theirs.numpy(), Type.MXFP4), Type.MXFP4)
+            assert torch.equal(ours, torch.from_numpy(rounded))
+    assert passes_check(path, "--quantization", "gguf")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"),
+    [
+        ("<|start|> <|end|> <|return|> <|call|>", [2, 3]),
+        ("<|user|> <|end|>", [1]),
+        ("<|turn> <turn|> <|tool_response> <tool_response|>", [1, 2]),
+    ],
+)
+def test_a_reply_ends_with_its_last_message(tokens, ends):
+    types = [gguf.TokenType.CONTROL] * len(tokens.split())
+    assert end_token_ids({TOKENS: tokens.split(), TYPES: types}) == ends
 
 
 def test_float16_experts_beside_blocks_are_not_rounded(tmp_path):
@@ -224,6 +296,15 @@ def test_an_unquantized_file_can_be_quantized(original, q8, tmp_path):
         plan(q8, quantization="int4")
 
 
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "granitemoehybrid"])
+def test_quantizing_puts_together_what_the_converter_took_apart(tmp_path, family):
+    folder = write_tiny(tmp_path / "original", family, spread=0.1)
+    path = write_gguf(folder, tmp_path / "m.gguf", Type.BF16)
+    expected = quantize_to(folder, tmp_path / "from folder")
+    assert quantize_to(path, tmp_path / "small") == pytest.approx(expected, rel=0.2)
+    assert errors(eager(tmp_path / "small"), folder).mean() < 0.2
+
+
 def test_flags_may_name_the_format(original, q8, tmp_path):
     assert eager(q8, quantization="gguf", load_format="gguf").generate("Hi", GREEDY)
     path = write_gguf(original, tmp_path / "m.gguf", Type.F16)
@@ -254,6 +335,12 @@ def test_defaults_come_from_the_file_and_flags_overrule_it(original, tmp_path):
     assert (defaults.temperature, defaults.top_k) == (0.6, 20)
     assert (validator.eos_token_ids, validator.max_len) == ({7, 257}, 99)
     assert len(llm.chat([{"role": "user", "content": "Hi"}], GREEDY)[0].prompt_token_ids) == 3
+
+
+def test_a_default_that_we_lack_gets_a_warning(original, tmp_path, caplog):
+    metadata = {"general.sampling.mirostat": 2, "tokenizer.ggml.suppress_tokens": [5]}
+    eager(write_gguf(original, tmp_path / "m.gguf", metadata=metadata))
+    assert all(f"{key} is not implemented" in caplog.text for key in metadata)
 
 
 def test_an_embedding_model_pools_as_its_file_says(original, tmp_path):

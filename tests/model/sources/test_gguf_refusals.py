@@ -75,6 +75,37 @@ def test_nor_is_a_tensor(tiny, tmp_path, name, tensor, named):
         load_model(plan(path))
 
 
+@pytest.mark.parametrize(
+    ("family", "key", "value", "named"),
+    [
+        ("gemma4_text", "gemma4.attention.head_count_kv", [2, 2], "head_count_kv"),
+        ("gemma4_text", "gemma4.attention.sliding_window_pattern", [True] * 6, "window_pattern"),
+        ("gemma4_text", "gemma4.rope.dimension_count_swa", 8, "dimension_count_swa 8"),
+        ("gemma4_text", "gemma4.embedding_length_per_layer_input", 1 << 29, "sizes"),
+        ("lfm2", "lfm2.attention.head_count_kv", [0, 2, 1], "head_count_kv"),
+        ("lfm2", "lfm2.shortconv.l_cache", 1 << 29, "sizes"),
+        ("lfm2_moe", "lfm2moe.expert_gating_func", 1, "expert_gating_func 1"),
+        ("granitemoe", "granitemoe.rope.scaling.finetuned", False, "finetuned False"),
+    ],
+)
+def test_nor_is_a_family_s_own_key(tmp_path, family, key, value, named):
+    folder = write_tiny(tmp_path, family)
+    with pytest.raises(StartError, match=named):
+        plan(write_gguf(folder, tmp_path / "m.gguf", metadata={key: value}))
+
+
+def test_granite_with_mamba_layers_is_told_the_nearest_model(tmp_path):
+    path = write_gguf(
+        write_tiny(tmp_path, "granitemoehybrid"),
+        tmp_path / "m.gguf",
+        metadata={"granitehybrid.attention.head_count_kv": [0, 2]},
+        edit=lambda own: own.update({"blk.0.ssm_a": torch.ones(4)}),
+        name="granitehybrid",
+    )
+    with pytest.raises(StartError, match=r"Mamba layers.*granite-4\.0-micro"):
+        plan(path)
+
+
 def test_each_kind_of_damage_is_named(sound, tmp_path):
     content, path = sound.read_bytes(), tmp_path / "m.gguf"
     entry = content.index(b"output_norm.weight") + len("output_norm.weight")
