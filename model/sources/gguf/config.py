@@ -131,7 +131,7 @@ def _rope(file: Settings, head_size: int) -> Config:
     original = file.count("rope.scaling.original_context_length", context)
     # Llama 3's scaling is stored as a factor for each frequency: LongRoPE's, at any length.
     short, long = (
-        file.metadata.get(f"rope_factors_{kind}.weight", file.metadata.get("rope_freqs.weight"))
+        file.metadata.get(f"rope_factors_{kind}.weight", file.metadata.get("rope_freqs.weight", []))
         for kind in ("short", "long")
     )
     kind = file.get("rope.scaling.type", "none" if short or long else "linear")
