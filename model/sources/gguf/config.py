@@ -130,10 +130,9 @@ def _rope(file: Settings, head_size: int) -> Config:
     context = file.count("context_length")
     original = file.count("rope.scaling.original_context_length", context)
     # Llama 3's scaling is stored as a factor for each frequency: LongRoPE's, at any length.
-    short, long = (
-        file.metadata.get(f"rope_factors_{kind}.weight", file.metadata.get("rope_freqs.weight", []))
-        for kind in ("short", "long")
-    )
+    both = file.metadata.get("rope_freqs.weight") or []
+    short: list[float] = file.metadata.get("rope_factors_short.weight") or both
+    long: list[float] = file.metadata.get("rope_factors_long.weight") or both
     kind = file.get("rope.scaling.type", "none" if short or long else "linear")
     if kind in ("none", "longrope") and (short or long):
         if not all(own and len(own) == size // 2 and min(own) > 0 for own in (short, long)):
