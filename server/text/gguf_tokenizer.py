@@ -23,13 +23,13 @@ PREFIX, TEMPLATE, SPACE = "tokenizer.ggml.", "tokenizer.chat_template", "\u2581"
 SCHEME = "metaspace.prepend_scheme"  # where a space is added: first, always or never
 NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # By the name of the pre-tokenizer. These split as GPT-2 does, the latter after parting digits.
-AS_GPT2, BY_DIGITS = {"gpt-2", "phi-2"}, {"smollm", "refact", "starcoder"}
+AS_GPT2, BY_DIGITS = {"gpt-2", "phi-2", "granite-docling"}, {"smollm", "refact", "starcoder"}
 COMPOSING = {"qwen2", "qwen35", "deepseek-r1-qwen"}  # they normalize to NFC
 # These start a text with BOS, unless the file says otherwise.
 WITH_BOS = {"llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral", "lfm2"}
-WHOLE_WORDS = WITH_BOS | {"smaug-bpe"}  # a word that is a token needs no merges
+WHOLE_WORDS = WITH_BOS | {"smaug-bpe", "gpt-4o"}  # a word that is a token needs no merges
 NOT_IMPLEMENTED = (
-    *("remove_extra_whitespaces", "precompiled_charsmap", "suppress_tokens", "dna_auto_tags"),
+    *("remove_extra_whitespaces", "precompiled_charsmap", "dna_auto_tags"),
     *("normalizer.lowercase", "normalizer.strip_accents"),
 )
 SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
@@ -53,7 +53,7 @@ def load_gguf_tokenizer(path: Path) -> Any:
     ids = {name: own.get(f"{key}_token_id", -1) for name, key in NAMED.items()}
     named = {name: backend.id_to_token(index) for name, index in ids.items() if index >= 0}
     named = {name: token for name, token in named.items() if token is not None}
-    starts = own["model"] == "llama" or own.get("pre") in WITH_BOS
+    starts = own["model"] != "gpt2" or own.get("pre") in WITH_BOS
     first = ["bos_token"] if own.get("add_bos_token", starts) else []
     last = ["eos_token"] if own.get("add_eos_token") else []
     ends = [{"id": name, "ids": [ids[name]], "tokens": [named[name]]} for name in first + last]
