@@ -5,6 +5,7 @@ from torch import Tensor
 
 from corelm.configs.ops import OpConfig
 from corelm.ops.custom_op import CustomOp
+from corelm.ops.formats.blocks import BlockWeight
 from corelm.ops.formats.plain import PlainWeight
 from corelm.ops.formats.weight import KernelWeight, Layout, Weight
 from corelm.ops.gates import gelu
@@ -20,11 +21,17 @@ class MappedEmbedding(CustomOp):
 
     def load(self, weight: Weight) -> None:
         self.weight = weight
+        sizes = weight.outputs, weight.inputs
         if self.uses_kernel and isinstance(weight, PlainWeight):
-            sizes, layout = (weight.outputs, weight.inputs), Layout(rows="copy_rows")
-            self.weight = KernelWeight(self.kernels, layout, *sizes, (weight.tensor,))
-        elif self.uses_kernel:
-            self.weight = weight.as_embedding(self.kernels)
+            self.weight = KernelWeight(
+                self.kernels, Layout(rows="copy_rows"), *sizes, (weight.tensor,)
+            )
+        elif self.uses_kernel and isinstance(weight, BlockWeight):
+            [(kind, blocks)] = weight.parts
+            operands = blocks, torch.tensor([[kind, 1, weight.inputs]], dtype=torch.int32)
+            self.weight = KernelWeight(
+                self.kernels, Layout(rows="stored_block_rows"), *sizes, operands
+            )
 
     def forward_native(self, token_ids: Tensor) -> Tensor:
         return self.weight.rows(token_ids)

@@ -121,7 +121,8 @@ def bidirectional_attention(ops, scale, window, bias, in_bfloat16):
 
 
 def mapped_embedding(ops, table):
-    return loaded(MappedEmbedding(ops, *table.shape), weight=PlainWeight(table))
+    weight = PlainWeight(table) if torch.is_tensor(table) else table
+    return loaded(MappedEmbedding(ops, weight.outputs, weight.inputs), weight=weight)
 
 
 def any_op(op_class, ops, *setup):

@@ -9,8 +9,10 @@ from corelm.model.encoders.base import Text, pack
 from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.ops.encoding import FUNCTIONS
 from corelm.ops.experts import Gate, Rule
+from corelm.ops.formats.blocks import GGUF_TYPES, BlockWeight
 from corelm.ops.sampler import Draw
 from corelm.ops.vocabulary import NO_MASK
+from tests.blocks import random_blocks
 
 DTYPES = (torch.bfloat16, torch.float32)
 CACHE_DTYPES = (*DTYPES, torch.int8)
@@ -284,3 +286,5 @@ def mapped_embedding():
     for dtype in DTYPES:
         calls = [(torch.randint(50, (rows,), dtype=torch.int32),) for rows in ROWS]
         yield (torch.randn(50, 37).to(dtype),), calls
+    for kind in sorted(GGUF_TYPES):
+        yield (BlockWeight([random_blocks(kind, 50, 512)], 512),), calls

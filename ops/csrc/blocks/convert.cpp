@@ -146,3 +146,30 @@ void block_rows(const Output& out, const Tensor& codes, const Tensor& side, cons
   });
 }
 REGISTER_KERNEL(block_rows, Gil::kRelease);
+
+// The same from blocks as they are stored, [rows][bytes], for a table that stays in its file. Each
+// row is first packed, as a matrix of that one row, which `segments` describes.
+void stored_block_rows(const Output& out, const Tensor& blocks, const Tensor& segments,
+                       const Tensor& ids) {
+  const BlockLayout layout(segments);
+  require(layout.outputs == 1 && out.has_shape({ids.width(), layout.inputs}),
+          "stored_block_rows: shapes do not agree");
+  const Segment& own = layout.segments[0];
+  const int32_t* id = checked_ids(ids, blocks.rows());
+  const uint8_t* source = blocks.dense<uint8_t>();
+  float* rows = out.dense<float>();
+  with_block_type(own.type, [&]<class Type>() {
+    require(blocks.width() == ceil_div(layout.inputs, Type::kInputs) * Type::kBytes,
+            "stored_block_rows: a row has the wrong length");
+    parallel_for(ids.width(), [&](int64_t i) {
+      thread_local std::vector<uint8_t> packed;
+      const int64_t stride = layout.code_bytes;
+      packed.resize(kCodeStreams * stride + layout.side_bytes);
+      uint8_t *codes = packed.data(), *side = codes + kCodeStreams * stride;
+      pack_column<Type>(codes, stride, side, own, 0, 0, source + id[i] * blocks.width());
+      read_row<typename Type::Codes>(rows + i * layout.inputs, layout.inputs, {codes, stride}, side,
+                                     own, level_table<Type>(), 0);
+    });
+  });
+}
+REGISTER_KERNEL(stored_block_rows, Gil::kRelease);
