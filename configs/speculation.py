@@ -1,20 +1,25 @@
 """The settings of speculative decoding: --speculative-config, with vLLM's keys."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from corelm.configs.errors import StartError
 
-EXAMPLE = '{"model": "DRAFT_MODEL"}, {"quantization": "int4"} or {"method": "ngram"}'
+EXAMPLE = (
+    '{"model": "DRAFT_MODEL"}, {"quantization": "int4"}, {"method": "mtp"} or {"method": "ngram"}'
+)
 MOST = 32  # the upper limit of each number
 NUMBERS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
 LOOKUP_NAMES = ("ngram", "[ngram]")
+HEAD_NAME = re.compile(r"(\w+_)?mtp")  # vLLM takes any family's, such as qwen3_next_mtp, for mtp
 
 
 @dataclass(frozen=True, kw_only=True)
 class Speculation:
-    # A model drafts if either is set. Without `model`, it is a quantized copy of the served one.
+    # Without `model`, the drafter is the served model's own head, or else a quantized copy of it.
+    is_head: bool = False  # it guesses from the served model's hidden states
     model: str | None = None
     quantization: str | None = None
     revision: str | None = None
@@ -25,7 +30,7 @@ class Speculation:
 
     @property
     def has_model(self) -> bool:
-        return bool(self.model or self.quantization)
+        return bool(self.is_head or self.model or self.quantization)
 
     @classmethod
     def of(cls, raw: Mapping[str, Any]) -> "Speculation":
@@ -36,8 +41,9 @@ class Speculation:
             del given["model"]
         for key, value in given.items():
             _check(key, value)
-        has_model = bool(given.keys() & {"model", "quantization"})
-        if method not in ("", "draft_model", *LOOKUP_NAMES):
+        is_head = bool(HEAD_NAME.fullmatch(method))
+        has_model = is_head or bool(given.keys() & {"model", "quantization"})
+        if not is_head and method not in ("", "draft_model", *LOOKUP_NAMES):
             raise _error(f"the method {method} is not implemented: write {EXAMPLE}")
         if has_model == (method in LOOKUP_NAMES):
             raise _error(f"name one drafter, as in {EXAMPLE}")
@@ -49,7 +55,7 @@ class Speculation:
         # A short match is less accurate than a draft model, so the minimum is higher with one.
         if given.setdefault("prompt_lookup_min", min(4 if has_model else 2, longest)) > longest:
             raise _error("prompt_lookup_min is above prompt_lookup_max")
-        return cls(**given)
+        return cls(is_head=is_head, **given)
 
 
 def _check(key: str, value: Any) -> None:

@@ -42,9 +42,9 @@ class Engine:
         self.settings = settings = with_pooling_overrides(settings)
         threads = plan_threads(settings.threads, Machine(), may_pin)
         self.disk = DiskCache(settings) if settings.prefix_cache_dir else None
-        self.speculator = Speculator.of(settings, self.prepared)
-        beside = beside.plus(self.speculator.memory) if self.speculator else beside
-        plan = plan_model(settings, self.prepared, beside)
+        self.speculator = Speculator.of(settings)
+        planner = self.speculator.plan_model if self.speculator else plan_model
+        plan = planner(settings, self.prepared, beside)
         self.team = Team(plan.kernels, threads)  # before any weight is packed
         self.spare_bytes = plan.cache.spare_bytes
         self.untouched_bytes = plan.sizes.scratch - beside.scratch + plan.cache.kv_bytes
@@ -55,13 +55,13 @@ class Engine:
         self.runner = (self.pooler.start if self.pooler else Runner)(start_model(plan))
         step_tokens = settings.step_tokens(threads.size)
         self.scheduler = new_scheduler(plan, settings, step_tokens)
-        if self.disk:
-            self.disk.start(plan, self.runner.model, self.scheduler, threads.size)
         self.budget_tuner = TokenBudgetTuner(step_tokens, depth_scale(self.runner.model, plan))
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
         if self.speculator:
-            self.speculator.start(plan, self.runner.model, self.scheduler, self.metrics)
+            self.runner = self.speculator.start(plan, self.runner, self.scheduler, self.metrics)
+        if self.disk:
+            self.disk.start(plan, self.runner.model, self.scheduler, threads.size)
         # They start only as they are needed, and llguidance releases the GIL.
         self._grammar_threads = ThreadPoolExecutor(threads.size, "grammar")
         self._seeds = random.Random(settings.seed)

@@ -12,7 +12,7 @@ import numpy as np
 from corelm.model.run.batch import Chunk, Slots
 from corelm.model.run.runner import Job, Runner
 from corelm.model.run.scoring import ScoringJob
-from corelm.model.sampling.bitmask import words
+from corelm.model.sampling.bitmask import Bitmask, words
 from corelm.ops.sampler import NO_TOKEN
 from corelm.server.engine.sequence import SequenceState
 from corelm.server.engine.speculation.acceptance import Acceptance, Guess
@@ -42,6 +42,7 @@ class Attempt:
     guesses: list[Guess] = field(default_factory=list)
     draft: list[int] = field(default_factory=list)  # the guesses that are worth checking
     chance: float = 1  # that all are right
+    job: Job | None = None  # its latest
 
     def gain(self, chance: float, costs: Costs) -> float:
         """The seconds saved by one more guess, which has this chance if the others are right."""
@@ -105,7 +106,7 @@ class ModelDrafter:
             self._relative_cost = timed_average(self._relative_cost, cost, 0.9)
         continuing, rate = [], self.acceptance.rate
         for attempt, job in zip(attempts, jobs, strict=True):
-            attempt.cursor.computed = len(attempt.sequence.tokens)
+            attempt.cursor.computed, attempt.job = len(attempt.sequence.tokens), job
             if self._extend(attempt, job, costs) and attempt.gain(rate, costs) > 0:
                 continuing.append(attempt)
         gain = sum(attempt.gain(rate, costs) for attempt in continuing)
@@ -142,12 +143,14 @@ class ModelDrafter:
             hint = [t for t in self.hints.hint(sequence, guesses) if t < self.vocab_size]
         # Scoring the earlier tokens gives every row an output, which step replay requires.
         chunk = Chunk(tokens + hint, start, sequence.blocks, len(tokens + hint), slots)
-        # It follows allowed_token_ids. A guess that breaks any other rule ends the draft.
-        allowed = rules.allowed if (rules := sequence.request.rules) else None
-        if allowed is not None:
-            allowed = np.resize(allowed, words(self.runner.model.lm_head.vocab_size))
-        masks = [allowed] * (1 + len(hint))
+        masks = [self._allowed(sequence)] * (1 + len(hint))
         return ScoringJob(chunk, attempt.sampler, hint, masks, targets=tokens[1:])
+
+    def _allowed(self, sequence: SequenceState) -> Bitmask | None:
+        """It follows allowed_token_ids. A guess that breaks any other rule ends the draft."""
+        if not (rules := sequence.request.rules) or rules.allowed is None:
+            return None
+        return np.resize(rules.allowed, words(self.runner.model.lm_head.vocab_size))
 
     def _catch_up(self, cursors: Cursors, is_probe: bool) -> None:
         jobs, left = [], CATCH_UP_TOKENS

@@ -1,0 +1,1 @@
+"""Drafters that are trained for one model, and guess from its final hidden states."""
