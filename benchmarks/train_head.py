@@ -84,14 +84,15 @@ def sample(name: str, seconds: float):
         prompt_lookup=False,
         enable_prefix_caching=False,
         max_model_len=LENGTH + 1,
+        threads=1,
     )
     tokenizer, model = AutoTokenizer.from_pretrained(name), llm._engine.runner.model
     recorder = llm._engine.runner = Recorder(model)
     words = [w.strip() for w in tokenizer.batch_decode([[i] for i in range(1000, 12000)])]
     words, rng = [w for w in words if w.isalpha() and len(w) > 6], random.Random(0)
     params = SamplingParams(max_tokens=LENGTH, temperature=0.6, top_k=20, ignore_eos=True)
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
+    end = time.process_time() + seconds
+    while time.process_time() < end:
         requests = (rng.choice(REQUESTS).format(rng.choice(words)) for _ in range(CLIENTS))
         chats = [[{"role": "user", "content": request}] for request in requests]
         prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
@@ -108,8 +109,8 @@ def train(head: PlainHead, tokens, states, embeddings, table, seconds: float) ->
     frequent, spread = frequent.bfloat16(), states.std(dim=(0, 1))
     head.norm.weight.data = spread - 1
     optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), fused=True)
-    started, steps = time.monotonic(), 0
-    while (done := (time.monotonic() - started) / seconds) < 1:
+    started, steps = time.process_time(), 0
+    while (done := (time.process_time() - started) / seconds) < 1:
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(done / 0.05, 1 - done)
         some = torch.randint(len(tokens), (BATCH,))
         before, after = states[some, :-1], states[some, 1:]
@@ -138,7 +139,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seconds", type=float, default=280, help="to sample and to train")
+    parser.add_argument("--seconds", type=float, default=260, help="of CPU time, in all")
     args = parser.parse_args()
     torch.manual_seed(0)
     tokens, states, *tables = sample(args.model, 0.4 * args.seconds)

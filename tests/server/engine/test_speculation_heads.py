@@ -22,6 +22,8 @@ from tests.checkpoints import (
     random_tokens,
     write_tiny,
 )
+from tests.model.sources import test_prequantized
+from tests.model.sources.test_adapter import Adapter
 from tests.server.engine.test_speculation import (
     CASES,
     FEW,
@@ -210,3 +212,15 @@ def test_a_missing_or_foreign_head_is_refused(dense, tiny, tmp_path):
             eager(tiny, speculative_config=config)
     with pytest.raises(StartError, match="trained for it"):
         eager(write_tiny(tmp_path, hidden_size=64), speculative_config=MTP | {"model": str(dense)})
+
+
+def test_a_head_is_found_in_a_quantized_checkpoint_and_under_an_adapter(
+    dense, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(test_prequantized, "write_tiny", with_head)
+    quantized, _ = test_prequantized.write(tmp_path, "packed, Qwen3.5")
+    adapter = Adapter(dense, tmp_path).lora("model.layers.0.mlp.up_proj").save()
+    for folder in (quantized, adapter):
+        llm = guessing_llm(folder, None)
+        assert head_of(llm) and two_turns(llm) == two_turns(eager(folder, **PLAIN))
+        assert drafted_and_right(llm._engine)[1] > 0
