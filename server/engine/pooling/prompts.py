@@ -35,16 +35,20 @@ class PromptFitter:
         self.limit = tokens if tokens and tokens > 0 else max_len
 
     def single(self, given: Input, adds_special: bool) -> list[int]:
-        if not isinstance(given, str):
-            self._require_room(len(given))
-            return list(self._cut(given, self.limit))
-        ids = self.tokenizer.encode(self._affordable(given), adds_special)
+        ids = (
+            self.tokenizer.encode(self._affordable(given), adds_special)
+            if isinstance(given, str)
+            else [*given]
+        )
         if len(ids) <= self.limit:
             return ids
         special, around = (self.tokenizer.encode(text, adds_special) for text in ("", "a"))
-        self._require_room(len(ids), len(special))
         before = next((i for i, own in enumerate(special) if own != around[i]), len(special))
-        body = ids[before : len(ids) - len(special) + before]
+        end = len(ids) - len(special) + before
+        if [*ids[:before], *ids[end:]] != special:  # token ids may come without them
+            special, before, end = [], 0, len(ids)
+        self._require_room(len(ids), len(special))
+        body = ids[before:end]
         return [*special[:before], *self._cut(body, self.limit - len(special)), *special[before:]]
 
     def pair(self, join: Callable[[str], str], document: str, adds_special: bool) -> list[int]:
@@ -67,8 +71,10 @@ class PromptFitter:
         length = min(len(own), self.per_document or len(own))
         if fixed + length > self.limit:
             self._require_room(fixed + length, fixed)
-        if (length := min(length, self.limit - fixed)) < len(own):
-            own.truncate(length, direction="left" if self.keeps_end else "right")
+        # By halves, since a cut keeps the rest in pieces of that length, each to join the query.
+        while (length := min(length, self.limit - fixed)) < len(own):
+            kept = max(length, len(own) // 2)
+            own.truncate(kept, direction="left" if self.keeps_end else "right")
         return backend.post_process(query, own)
 
     def encoding(self, text: str) -> Encoding:
@@ -102,14 +108,14 @@ class PromptFitter:
         return prompt
 
     def _require_room(self, length: int, uncuttable: int = 0) -> None:
-        if length > self.limit and not self.may_cut:
-            raise self._too_long(f"{length} tokens")
         if uncuttable >= self.limit:
             raise RequestError(
                 f"{uncuttable} tokens cannot be truncated, and {self.limit} are allowed: shorten "
                 "the query or instruction, or allow more",
                 "truncate_prompt_tokens",
             )
+        if length > self.limit and not self.may_cut:
+            raise self._too_long(f"{length} tokens")
 
     def _too_long(self, size: str) -> RequestError:
         return RequestError(

@@ -13,6 +13,11 @@ from corelm.model.encoders.modules import KINDS, Module
 from corelm.model.load.encoder_plan import EncoderPlan
 from corelm.model.load.plan import ModelPlan
 from corelm.model.sources.files import read_json
+from corelm.server.engine.pooling.module_files import (
+    check_encoders_transformer,
+    check_wiring,
+    transformer_file,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +92,7 @@ def read_encoder_pooling(plan: EncoderPlan, given: Mapping[str, Any] | None) -> 
     """Without its files, an encoder takes the mean, as in sentence-transformers."""
     source, folder = plan.config.source, plan.source.folder
     _refuse_own_code(source)
-    pooling = _read_or_explain(folder)
+    pooling = _read_or_explain(folder, is_encoder=True)
     if plan.classifies and not pooling.mode:
         if source.num_labels != 1:
             raise StartError(
@@ -113,7 +118,7 @@ def _gives_probabilities(folder: Path, source: Any) -> bool:
     """Each release of sentence-transformers has saved a cross-encoder's choice in another place."""
     activation = (
         _optional_json(folder / GENERAL_FILE).get("activation_fn")
-        or getattr(source, "sentence_transformers", {}).get("activation_fn")
+        or (getattr(source, "sentence_transformers", None) or {}).get("activation_fn")
         or getattr(source, "sbert_ce_default_activation_function", None)
     )
     return _is_sigmoid(activation or "Sigmoid")
@@ -142,8 +147,10 @@ def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _read_or_explain(folder: Path) -> Pooling:
+def _read_or_explain(folder: Path, is_encoder: bool = False) -> Pooling:
     try:
+        if is_encoder:
+            check_encoders_transformer(folder)
         return _read_files(folder)
     except StartError:
         raise
@@ -155,9 +162,11 @@ def _read_or_explain(folder: Path) -> Pooling:
 
 
 def _read_files(folder: Path) -> Pooling:
-    names = GENERAL_FILE, "sentence_bert_config.json", "tokenizer_config.json"
+    names = GENERAL_FILE, transformer_file(folder).name, "tokenizer_config.json"
     general, encoder, tokenizer = (_optional_json(folder / name) for name in names)
     prompts = {name: prompt or "" for name, prompt in (general.get("prompts") or {}).items()}
+    if (name := general.get("default_prompt_name")) and name not in prompts:
+        raise StartError(f"{GENERAL_FILE}: default_prompt_name {name!r} is none of its prompts")
     pooling = Pooling(
         mode="",
         normalizes=False,
@@ -165,13 +174,19 @@ def _read_files(folder: Path) -> Pooling:
         has_template="message" in encoder.get("modality_config", ()),
         template_options=encoder.get("processing_kwargs", {}).get("chat_template", {}),
         prompts=prompts,
-        default_prompt=prompts[name] if (name := general.get("default_prompt_name")) else "",
-        max_len=int(encoder.get("max_seq_length") or tokenizer.get("model_max_length") or 0),
-        dimensions=general.get("truncate_dim"),
+        default_prompt=prompts.get(name, ""),
+        max_len=_count(encoder, "max_seq_length") or _count(tokenizer, "model_max_length"),
+        dimensions=_count(general, "truncate_dim") or None,
     )
     listed = json.loads(path.read_bytes()) if (path := folder / "modules.json").exists() else []
     for module in listed:
         kind, path = module["type"].rpartition(".")[2], folder / module["path"] / "config.json"
+        if not module["type"].startswith("sentence_transformers."):
+            raise StartError(f"modules.json: the module {module['type']} is not implemented")
+        if pooling.is_cross_encoder:
+            raise StartError("modules.json: the module that gives scores must be the last")
+        if kind in (*KINDS, "Normalize"):
+            check_wiring(module["path"], _optional_json(path))
         if kind == "Pooling":
             own = read_json(path)
             pooling = replace(
@@ -194,6 +209,16 @@ def _read_files(folder: Path) -> Pooling:
         elif kind not in ("Transformer", "Dropout"):
             raise StartError(f"modules.json: the module {kind} is not implemented")
     return pooling
+
+
+def _count(own: Mapping[str, Any], key: str) -> int:
+    """0 if it is not set."""
+    try:
+        if (count := int(own.get(key) or 0)) >= 0:
+            return count
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise StartError(f"the checkpoint's {key} is {own[key]!r}: make it a whole number above 0")
 
 
 def _is_sigmoid(activation: str) -> bool:
