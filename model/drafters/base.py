@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from corelm.configs.engine import MOST_REPLAYED_TOKENS
+from corelm.configs.errors import StartError
 from corelm.model.layers import CausalLM
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
@@ -20,7 +21,19 @@ class DraftHead(CausalLM):
 
     # With a cache of its own it reads every token. Without, it needs only the latest.
     has_cache: ClassVar[bool]
+    has_vocabulary: ClassVar[bool]  # an `lm_head` of its own
+    clusters: tuple[int, int] | None = None  # of that vocabulary: their number, and those scored
+    vocab_size: int
     projection: Linear  # from a joined row to the layers' width
+
+    def require_fit(self, served: CausalLM) -> None:
+        """Both may be only declared."""
+        own = self.vocab_size, self.projection.inputs // 2
+        if own != (theirs := (served.lm_head.vocab_size, served.lm_head.hidden_size)):
+            raise StartError(
+                f"the drafter is for a model whose vocabulary and width are {own}, and this one's "
+                f"are {theirs}: name the one that was trained for it"
+            )
 
     def attach(self, served: CausalLM) -> None:
         """Takes what it shares with the served model."""

@@ -7,10 +7,12 @@ import torch
 
 from corelm.model.check.at_start import check_replay
 from corelm.model.drafters.base import DraftHead
+from corelm.model.drafters.clusters import ClusteredTable
 from corelm.model.layers import CausalLM
 from corelm.model.load.loader import Loader
 from corelm.model.load.memory import NO_CACHES, allocate_cache
 from corelm.model.load.plan import ModelPlan
+from corelm.model.load.quantizing import unquantized
 from corelm.model.restore import weight_inputs
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.formats.weight import Weight
@@ -33,8 +35,9 @@ def start_head(
         balance = op.cache.balance
         allocate_cache(op, served.cache, plan.kv_dtype)
         op.cache.balance = balance
-    head.lm_head = copy(model.lm_head)
-    head.lm_head.rescoring = plan.ops.rescoring
+    if not head.has_vocabulary:
+        head.lm_head = copy(model.lm_head)
+        head.lm_head.rescoring = plan.ops.rescoring
     if rounds_table:
         inputs = *weight_inputs(plan), *weight_inputs(served)
         head.lm_head.load(
@@ -42,7 +45,7 @@ def start_head(
         )
     head.attach(model)
     _join_prefix_cache(head, plan, model)
-    head.replays = check_replay(head, served.cache.max_len)
+    head.replays = not head.clusters and check_replay(head, served.cache.max_len)
     release_freed_memory()
     return head
 
@@ -74,11 +77,20 @@ def _load(plan: ModelPlan) -> DraftHead:
             loader.bind(layer)
             loader.quantizer.input_sizes = {head.projection: None}
             loader.prepare(layer)
+    if head.clusters:
+        table = unquantized(head.lm_head.weight)
+        head.lm_head.load(ClusteredTable(plan.source, table, *head.clusters))
+    elif head.has_vocabulary:
+        head.lm_head.load(_as_head(plan, head, head.lm_head.weight))
     plan.source.refuse_leftovers()
+    plan.source.close()
     return head
 
 
 def _round_table(plan: ModelPlan, served: ModelPlan, head: DraftHead) -> Weight:
-    table = Loader(served).read_tables(served.declare())[-1]
+    return _as_head(plan, head, Loader(served).read_tables(served.declare())[-1])
+
+
+def _as_head(plan: ModelPlan, head: DraftHead, table: Weight) -> Weight:
     rounded = Loader(plan).quantizer.round_head(head.lm_head, table, head.norm)
     return rounded.as_head(head.lm_head.kernels) if head.lm_head.uses_kernel else rounded

@@ -20,13 +20,15 @@ MLPS = {"qwen3_5_text": SwiGLU, "qwen3_5_moe_text": SharedExpertMoE}  # by model
 
 
 class Qwen3_5Head(DraftHead):
-    has_cache = True
+    has_cache, has_vocabulary = True, False
     tensor_prefixes = ("mtp",)
+    skipped_tensors = ("model.", "lm_head.")
 
     def __init__(self, config: ModelConfig, ops: OpConfig) -> None:
         if (count := getattr(config.source, "mtp_num_hidden_layers", 1)) != 1:
             raise not_implemented(f"mtp_num_hidden_layers {count}")
         hidden, own = config.hidden_size, replace(config, layer_types=("full_attention",))
+        self.vocab_size = config.vocab_size
         self.pre_fc_norm_embedding = GemmaRMSNorm(ops, hidden, config.norm_eps)
         self.pre_fc_norm_hidden = GemmaRMSNorm(ops, hidden, config.norm_eps)
         self.projection = FusedLinear(ops, 2 * hidden, fc=hidden)

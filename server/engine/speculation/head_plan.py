@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -12,50 +13,49 @@ from corelm.configs.model import ModelConfig
 from corelm.configs.quantization import QUANTIZATIONS, asked_rounding
 from corelm.configs.rescoring import rescoring_for
 from corelm.configs.speculation import MOST, Speculation
+from corelm.model.drafters.assistant_config import ASSISTANTS, read_assistant_config
+from corelm.model.drafters.base import DraftHead
+from corelm.model.drafters.gemma4 import Gemma4Assistant
 from corelm.model.drafters.qwen3_5 import MLPS, Qwen3_5Head
 from corelm.model.layers import CausalLM
 from corelm.model.load import memory
 from corelm.model.load.plan import ModelPlan, op_config
 from corelm.model.prepared.cache import PreparedCache
-from corelm.model.sources import source_of
+from corelm.model.sources import find_source, source_of
 from corelm.model.sources.adapter import AdapterSource
 from corelm.model.sources.base import Source
-from corelm.model.sources.files import ModelFiles
 from corelm.model.sources.safetensors import SafetensorsSource
+from corelm.ops.layer import Layer
 from corelm.server.engine.pooling.settings import read_pooling
 
 logger = logging.getLogger(__name__)
 
-OTHER_TENSORS = ("model.", "lm_head.")
 NO_HEAD = (
-    "has no multi-token head (mtp.*): name a Qwen3.5 checkpoint in safetensors that has it as "
-    "`model`, or choose another drafter"
+    "has no multi-token head (mtp.*): as `model`, name a Qwen3.5 checkpoint in safetensors that "
+    "has one, or a Gemma 4 assistant"
 )
-TABLE_BITS = 9  # of a quantized vocabulary head, which reads four of them for each guess
+TABLE_BITS, SCANNED_BITS = 9, 4  # of a quantized vocabulary head: held, and read for a guess
 
 
 @dataclass(frozen=True)
 class HeadPlan:
     plan: ModelPlan
+    head: DraftHead  # only declared
     rounds_table: bool  # whether a quantized copy of an unquantized vocabulary head is wanted
     memory: memory.Footprint
 
     def require_fit(self, settings: EngineConfig, served: ModelPlan) -> None:
         if read_pooling(served, settings.pooler_config):
             raise StartError("a model that embeds or reranks takes no head: choose another drafter")
-        own, theirs = ((p.config.vocab_size, p.config.hidden_size) for p in (self.plan, served))
-        if own != theirs:
-            raise StartError(
-                f"the head is for a model whose vocabulary and width are {own}, and this one's are "
-                f"{theirs}: name the head that was trained for it"
-            )
+        self.head.require_fit(served.declare())
 
     def relative_size(self, served: ModelPlan, model: CausalLM) -> float:
-        """The bytes that a guess reads, over those of the served model's step."""
-        table, bits = memory.count_parameters(model.lm_head), _bits(served)
-        table_bits = 4 if self.rounds_table or served.bits else bits
-        own = _active(self.plan.declare()) * _bits(self.plan) + table * table_bits
-        return own / (_active(model) - table) / bits
+        """Roughly, the bytes that a guess reads over those of the served model's step."""
+        own, bits = _active(self.head) * _bits(self.plan), _bits(served)
+        if not self.head.has_vocabulary:
+            is_scanned = self.rounds_table or served.bits
+            own += _active(model.lm_head) * (SCANNED_BITS if is_scanned else bits)
+        return own / (_active(*model.layers, model.lm_head) * bits)
 
 
 def has_own_head(served: ModelPlan) -> bool:
@@ -66,7 +66,7 @@ def plan_own_head(settings: EngineConfig, speculation: Speculation, served: Mode
     if not has_own_head(served):
         raise StartError(f"{settings.model} {NO_HEAD}")
     source = source_of(_without_adapter(served.source).files)
-    head = _plan(settings, speculation, served.prepared, source, served.config)
+    head = _plan(settings, speculation, served.prepared, source, Qwen3_5Head, served.config)
     head.require_fit(settings, served)
     return head
 
@@ -74,16 +74,21 @@ def plan_own_head(settings: EngineConfig, speculation: Speculation, served: Mode
 def plan_named_head(
     settings: EngineConfig, speculation: Speculation, prepared: PreparedCache
 ) -> HeadPlan | None:
-    """None if no head is named."""
-    if not (speculation.model and speculation.is_head):
+    """None if no head is named. As in vLLM, an assistant is one whatever the method."""
+    if not speculation.model:
         return None
-    from corelm.model.load.config import read_model_config  # transformers is slow to import
-
-    source = source_of(ModelFiles(speculation.model, speculation.revision, settings.download_dir))
-    _, config = read_model_config(source.config, {})
+    own = replace(settings, model=speculation.model, revision=speculation.revision, hf_overrides={})
+    remember = prepared.for_draft(own).remember
+    source = find_source(own, remember)
+    if source.config.get("model_type") in ASSISTANTS:
+        config = remember("head", read_assistant_config, source.config)
+        return _plan(settings, speculation, prepared, source, Gemma4Assistant, config)
+    if not speculation.is_head:
+        return None
+    config = remember("head", _read_head_config, source.config)
     if config.source.model_type not in MLPS or not isinstance(source, SafetensorsSource):
         raise StartError(f"{speculation.model} {NO_HEAD}")
-    return _plan(settings, speculation, prepared, source, config)
+    return _plan(settings, speculation, prepared, source, Qwen3_5Head, config)
 
 
 def make_room(settings: EngineConfig, served: ModelPlan, head: HeadPlan) -> ModelPlan:
@@ -101,6 +106,12 @@ def make_room(settings: EngineConfig, served: ModelPlan, head: HeadPlan) -> Mode
     return replace(served, sizes=sizes, cache=cache)
 
 
+def _read_head_config(raw: dict[str, Any]) -> ModelConfig:
+    from corelm.model.load.config import read_model_config  # transformers is slow to import
+
+    return read_model_config(raw, {})[1]
+
+
 def _without_adapter(source: Source) -> Source:
     return source.base if isinstance(source, AdapterSource) else source
 
@@ -116,6 +127,7 @@ def _plan(
     speculation: Speculation,
     prepared: PreparedCache,
     source: Source,
+    family: type[DraftHead],
     config: ModelConfig,
 ) -> HeadPlan:
     """It is never compiled. Unless it is asked to differ, it is quantized as the model is."""
@@ -128,25 +140,30 @@ def _plan(
     dtype = torch.float32 if DTYPES[own.dtype] == "float32" else torch.bfloat16
     kv_dtype = dtype if own.kv_cache_dtype == "auto" else getattr(torch, own.kv_cache_dtype)
     plan = ModelPlan(
-        source, prepared.for_draft(own), Qwen3_5Head, config, ops, rounding, bits, dtype, kv_dtype
+        source, prepared.for_draft(own), family, config, ops, rounding, bits, dtype, kv_dtype
     )
-    source.open(OTHER_TENSORS)
-    if not _has_head(source):
+    head = family(config, ops)
+    source.open(head.skipped_tensors)
+    if family is Qwen3_5Head and not _has_head(source):
         raise StartError(f"{source.files.name} {NO_HEAD}")
-    rounds_table = bool(rounding and not settings.quantization)
-    return HeadPlan(plan, rounds_table, _footprint(own, plan, rounds_table))
+    rounds_table = bool(rounding) and not (settings.quantization or head.has_vocabulary)
+    return HeadPlan(plan, head, rounds_table, _footprint(own, plan, head, rounds_table))
 
 
-def _footprint(settings: EngineConfig, plan: ModelPlan, rounds_table: bool) -> memory.Footprint:
-    head, config = plan.declare(), plan.config
-    weights = memory.count_parameters(head) * _bits(plan)
-    table = rounds_table * config.vocab_size * config.hidden_size * TABLE_BITS
+def _footprint(
+    settings: EngineConfig, plan: ModelPlan, head: DraftHead, rounds_table: bool
+) -> memory.Footprint:
+    config, table = plan.config, plan.config.vocab_size * plan.config.hidden_size
+    weights = (memory.count_parameters(head) - head.has_vocabulary * table) * _bits(plan)
+    if head.has_vocabulary or rounds_table:
+        is_rounded = plan.quantization and not head.clusters
+        weights += table * (TABLE_BITS if is_rounded else 8 * plan.dtype.itemsize)
     # The states that each sequence may have waiting, and their copies on the way into the cache.
     rows = settings.max_num_seqs * (BLOCK_SIZE + MOST)
     rows += 8 * settings.step_tokens(settings.threads or Machine().threads())
     scratch = memory.logits_bytes(config.vocab_size) + 4 * rows * config.hidden_size
-    block, _ = memory.cache_bytes(head, plan.kv_dtype)
-    return memory.Footprint((weights + table) // 8, scratch, block, 0)
+    block = head.has_cache * memory.cache_bytes(head, plan.kv_dtype)[0]
+    return memory.Footprint(weights // 8, scratch, block, 0)
 
 
 def _bits(plan: ModelPlan) -> int:
@@ -154,5 +171,6 @@ def _bits(plan: ModelPlan) -> int:
     return plan.bits + 1 if plan.bits else 8 * plan.dtype.itemsize
 
 
-def _active(model: CausalLM) -> int:
-    return memory.count_parameters(model) - sum(op.idle_weights for op in model.walk())
+def _active(*layers: Layer) -> int:
+    idle = sum(op.idle_weights for layer in layers for op in layer.walk())
+    return memory.count_parameters(*layers) - idle

@@ -121,7 +121,7 @@ class Speculator:
     def _start_head(
         self, own: head_plan.HeadPlan, served: ModelPlan, model: CausalLM
     ) -> HeadDrafter:
-        logger.info("Loading the multi-token head, %d MiB.", self.memory.weights >> 20)
+        logger.info("Loading the drafting head, %d MiB.", self.memory.weights >> 20)
         size = own.relative_size(served, model)
         head = start_head(own.plan, served, model, own.rounds_table and not served.bits)
         return HeadDrafter(

@@ -53,6 +53,11 @@ def dense(tmp_path_factory):
     return with_head(tmp_path_factory.mktemp("dense"))
 
 
+def turns(llm):
+    """With two tokens and much noise, a random head is often right, so it is never dropped."""
+    return two_turns(llm, allowed_token_ids=FEW[:2], temperature=2)
+
+
 def head_of(llm):
     return llm._engine.speculator._head
 
@@ -121,6 +126,11 @@ def test_outputs_match_with_native_ops(dense):
     assert head_error(dense, llm, PROMPTS[1:2]) < 1e-3
 
 
+def test_a_quantized_head_stays_close(dense):
+    llm = guessing_llm(dense, MTP | {"quantization": "int8"}, dtype="float32")
+    assert 1e-3 < head_error(dense, llm, PROMPTS[1:2]) < 0.2
+
+
 def test_same_bits_as_without(dense):
     plain, guessing = eager(dense, **PLAIN), guessing_llm(dense, MTP)
     for case in CASES.values():
@@ -143,11 +153,11 @@ def test_same_bits_as_without(dense):
 def test_same_bits_under_other_settings_and_from_prepared_weights(
     dense, tmp_path, monkeypatch, config, settings
 ):
-    expected, outputs = two_turns(eager(dense, **PLAIN, **settings)), []
+    expected, outputs = turns(eager(dense, **PLAIN, **settings)), []
     for _ in ("cold", "warm"):
         llm = guessing_llm(dense, config, cache_dir=str(tmp_path), **settings)
         with recorded_guesses() as seen:
-            assert two_turns(llm) == expected
+            assert turns(llm) == expected
         assert drafted_and_right(llm._engine)[1] > 0
         outputs.append((seen[0][2].hidden.tolist(), seen[0][2].scores))
         llm._engine.prepared.finish()
@@ -181,7 +191,7 @@ def test_a_named_head_serves_another_family_and_a_stored_model(dense, tiny, tmp_
     assert not head_of(eager(stored))
     for folder, head in ((tiny, alone), (stored, dense)):
         llm = guessing_llm(folder, MTP | {"model": str(head)})
-        assert two_turns(llm) == two_turns(eager(folder, **PLAIN))
+        assert turns(llm) == turns(eager(folder, **PLAIN))
         assert drafted_and_right(llm._engine)[1] > 0
 
 
@@ -222,5 +232,5 @@ def test_a_head_is_found_in_a_quantized_checkpoint_and_under_an_adapter(
     adapter = Adapter(dense, tmp_path).lora("model.layers.0.mlp.up_proj").save()
     for folder in (quantized, adapter):
         llm = guessing_llm(folder, None)
-        assert head_of(llm) and two_turns(llm) == two_turns(eager(folder, **PLAIN))
+        assert head_of(llm) and turns(llm) == turns(eager(folder, **PLAIN))
         assert drafted_and_right(llm._engine)[1] > 0
