@@ -14,13 +14,14 @@ from torch import Tensor
 from corelm.configs.errors import not_implemented
 from corelm.configs.model import ModelConfig
 from corelm.configs.ops import OpConfig
-from corelm.model.layers import ALL_ROWS, Rows
+from corelm.model.layers import ALL_ROWS
 from corelm.ops.encoding import ABSENT, FUNCTIONS, Activation
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
 from corelm.ops.linear import Linear
 
 State = tuple[Tensor, ...]  # what one layer hands to the next
+Layers = Callable[[State, BatchLayout], Iterator[State]]  # as Encoder.states
 Family = TypeVar("Family", bound=type["Encoder"])
 SYNONYMS = {"gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh", "swish": "silu"}
 
@@ -91,18 +92,27 @@ class Encoder(Layer):
     def classifier_pooling(cls, config: ModelConfig) -> str:
         return "cls"
 
-    def run(self, texts: Sequence[Text], pooling: str) -> Iterator[Tensor | None]:
+    def states(self, state: State, layout: BatchLayout) -> Iterator[State]:
+        """After each layer."""
+        for layer in self.layers:
+            yield (state := layer(*state, layout, ALL_ROWS))
+
+    def run(
+        self, texts: Sequence[Text], pooling: str, replay: Layers | None = None
+    ) -> Iterator[Tensor | None]:
         """Yields None between layers, so that others can have a turn, and then a row for each text.
 
         `pooling` is mean, cls or last. For one token, the last layer computes only that row.
         """
         batch = pack(texts)
         state, starts = self.embed(batch), batch.layout.starts
-        for layer in self.layers[:-1]:
-            state = layer(*state, batch.layout, ALL_ROWS)
+        states = (replay or self.states)(state, batch.layout)
+        for _ in self.layers[:-1]:
+            state = next(states)
             yield None
-        rows: dict[str, Rows] = {"mean": ALL_ROWS, "cls": starts[:-1], "last": starts[1:] - 1}
-        x = self.finish(*self.layers[-1](*state, batch.layout, rows[pooling]))
+        rows = starts[:-1] if pooling == "cls" else starts[1:] - 1
+        state = next(states) if pooling == "mean" else self.layers[-1](*state, batch.layout, rows)
+        x = self.finish(*state)
         if pooling == "mean":  # numpy adds a text's rows in order
             hidden, spans = x.numpy(), pairwise(starts.tolist())
             x = torch.from_numpy(np.stack([hidden[a:b].mean(axis=0) for a, b in spans]))

@@ -18,6 +18,7 @@ from corelm.configs.machine import Machine
 from corelm.configs.threads import plan_threads
 from corelm.model.check.at_start import sound_ops
 from corelm.model.check.encoder import check_encoder
+from corelm.model.encoder_replay import checked_replay
 from corelm.model.encoders.base import Text
 from corelm.model.load.encoder_loader import load_encoder
 from corelm.model.load.encoder_plan import EncoderPlan, plan_encoder, with_weights
@@ -81,7 +82,10 @@ class EncoderEngine:
         )
         with torch.inference_mode():
             ops = check_or_recall(plan, partial(sound_ops, check=check_encoder))
-            self.model = load_encoder(replace(plan, ops=ops))
+            self.model = load_encoder(plan := replace(plan, ops=ops))
+            self._replay = checked_replay(
+                self.model, plan.kernels, max(4, self._batch_tokens), length
+            )
         # For each open request, in the order of their turns: the texts that no batch has taken.
         self._waiting: dict[EngineRequest, deque[int]] = {}
         self._batch: list[tuple[PoolingRequest, int]] = []
@@ -124,7 +128,9 @@ class EncoderEngine:
         if not self._batch:
             texts = [*self._take_batch()]
             self.step_tokens = sum(len(text.token_ids) for text in texts)
-            self._layers = self.model.run(texts, self.pooler.pooling.mode)
+            replay = self._replay
+            states = replay.states if replay and self.step_tokens <= replay.tokens else None
+            self._layers = self.model.run(texts, self.pooler.pooling.mode, states)
         end = time.monotonic() + STEP_SECONDS
         while (vectors := next(self._layers)) is None:
             if time.monotonic() > end:
@@ -142,9 +148,11 @@ class EncoderEngine:
     def _take_batch(self) -> Iterator[Text]:
         """Requests give a text each in turn, so a query does not wait for an index."""
         room = self._batch_tokens
-        while self._waiting and room > 0 and len(self._batch) < self.settings.max_num_seqs:
+        while self._waiting and len(self._batch) < self.settings.max_num_seqs:
             request = next(iter(self._waiting))
             assert isinstance(request, PoolingRequest)
+            if self._batch and len(request.prompts[self._waiting[request][0]]) > room:
+                return
             choice = (choices := self._waiting.pop(request)).popleft()
             if choices:
                 self._waiting[request] = choices

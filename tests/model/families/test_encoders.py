@@ -91,8 +91,9 @@ def test_trained_models_agree_with_transformers():
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_vector_has_the_same_bits_in_any_batch(tmp_path, model_type, quantization):
     folder, texts = write_encoder(tmp_path, model_type), [TEXTS[1][:n] for n in range(1, 180, 7)]
-    together = vectors(LLM(folder, quantization=quantization, threads=3), texts)
-    alone = LLM(folder, quantization=quantization, threads=1, max_num_seqs=1)
+    together = vectors(llm := LLM(folder, quantization=quantization, threads=3), texts)
+    assert llm._engine._replay  # and most texts are too long for the other's
+    alone = LLM(folder, quantization=quantization, threads=1, max_num_batched_tokens=20)
     assert torch.equal(vectors(alone, texts[::-1]).flip(0), together)
 
 
