@@ -20,10 +20,10 @@ from corelm.configs.quantization import QUANTIZATIONS, asked_rounding
 from corelm.configs.rescoring import rescoring_for
 from corelm.model.layers import CausalLM
 from corelm.model.load import memory, windows
+from corelm.model.load.op_names import warn_of_unknown_ops
 from corelm.model.prepared.cache import NO_CACHE, PreparedCache
 from corelm.model.sources import find_source
 from corelm.model.sources.base import Matrix, Shapes, Source
-from corelm.ops.custom_op import CustomOp
 from corelm.ops.formats.plain import PlainWeight
 from corelm.ops.formats.weight import Weight
 from corelm.ops.layer import KVSpec, Layer
@@ -137,12 +137,8 @@ def _read_config(*settings: Any) -> tuple[type[CausalLM], ModelConfig]:
 
 def op_config(settings: EngineConfig) -> OpConfig:
     entries = tuple(settings.compilation_config.get("custom_ops", ()))
-    ops = OpConfig(choose_level(settings.isa), settings.is_compiled, entries)
-    for entry in entries:
-        if entry[0] in "+-" and entry[1:] not in CustomOp.registry:
-            known = ", ".join(sorted(CustomOp.registry))
-            logger.warning("custom_ops: there is no op %s. The ops: %s.", entry[1:], known)
-    return ops
+    warn_of_unknown_ops(entries)
+    return OpConfig(choose_level(settings.isa), settings.is_compiled, entries)
 
 
 def _with_memory(plan: ModelPlan, settings: EngineConfig, beside: memory.Footprint) -> ModelPlan:
