@@ -8,7 +8,7 @@ import torch
 from corelm.configs.ops import OpConfig
 from corelm.configs.rescoring import Rescoring
 from corelm.model.check.kernels import compare_call
-from corelm.ops.experts import Experts
+from corelm.ops.experts import Experts, Rule
 from corelm.ops.formats.block_head import BlockHead, widened
 from corelm.ops.formats.blocks import (
     GGUF_TYPES,
@@ -79,7 +79,7 @@ def test_nan_is_passed_on(isa):
 
 def test_experts(isa):
     kernel, native = (
-        build.loaded(Experts(ops, 256, 96, 5, 2, True))
+        build.loaded(Experts(ops, 256, 96, 5, 2, Rule(True)))
         for ops in (OpConfig(isa), OpConfig(isa).without("experts"))
     )
     for index in range(5):
