@@ -71,7 +71,17 @@ inline Ints in_register(Ints value) {
 }
 
 inline Floats splat(float value) { return value - Floats{}; }
-inline Floats max_of(Floats a, Floats b) { return a > b ? a : b; }
+
+// b if either is NaN. Where one is a constant, GCC would compare and blend.
+inline Floats max_of(Floats a, Floats b) {
+#ifdef __AVX2__
+  asm("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "vm"(b));
+  return a;
+#else
+  return a > b ? a : b;
+#endif
+}
+
 inline Floats abs_of(Floats values) { return Floats(Words(values) & 0x7fffffff); }
 
 // Rounds to the nearest integer, for magnitudes below 2^22.
@@ -80,6 +90,10 @@ inline Floats rounded(Floats values) { return (values + 0x1.8p23f) - 0x1.8p23f; 
 // Stores values rounded to integers, which must fit.
 template <class Integer>
 inline void store_whole(Integer* target, Floats values) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(Integer) == 1)
+    return _mm512_mask_cvtepi32_storeu_epi8(target, 0xffff, __m512i(values + 0x1.8p23f));
+#endif
   typedef Integer Narrow __attribute__((vector_size(sizeof(Integer) * kLanes)));
   // GCC converts lane by lane unless each conversion at most halves the width.
   using Half = int16_t __attribute__((vector_size(2 * kLanes)));
@@ -132,40 +146,6 @@ inline float largest_size(Ints sizes) {
   UNROLLED_FOR (int level = 0; level < kLaneBits; level++)
     sizes = larger_size(sizes, Ints(partner(Floats(sizes), 1 << level)));
   return Floats(sizes)[0];
-}
-
-// e^x for x <= 0, to 2 units in the last place. It is exactly 0 below -80, which keeps slow
-// denormal numbers out of later products. NaN stays NaN.
-inline Floats exp_negative(Floats x) {
-  const Floats shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f));
-  const Floats twos = shifted - 0x1.8p23f;
-  Floats rest = multiply_add(twos, splat(-0.693145751953125f), x);
-  rest = multiply_add(twos, splat(-1.42860677e-6f), rest);
-  Floats series = splat(1.f / 5040);
-  UNROLLED_FOR (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-    series = multiply_add(series, rest, splat(term));
-  const Floats power = Floats((Words(shifted) + 127) << 23);
-  return x < -80.f ? Floats{} : series * power;
-}
-
-inline Floats sigmoid(Floats x) {
-  const Floats decay = exp_negative(-abs_of(x));
-  return (x < 0.f ? decay : splat(1)) / (1.f + decay);
-}
-
-inline Floats silu(Floats x) { return x * sigmoid(x); }
-
-// The usual approximation by tanh, which is 2 sigmoid(2 x) - 1.
-inline Floats gelu(Floats x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
-
-// out = x * Activation(gate). `out` may be x.
-template <Floats Activation(Floats)>
-void apply_gate(float* out, const float* x, const float* gate, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const int64_t left = count - i;
-    fetch_ahead(gate + i), fetch_ahead(x + i), fetch_ahead(out + i);
-    store_some(out + i, Activation(load_some(gate + i, left)) * load_some(x + i, left), left);
-  }
 }
 
 inline float sum_of_squares(const float* x, int64_t count) {

@@ -93,12 +93,12 @@ class Rows {
 
   // Returns the row as a contiguous array: in place if it is one, or else copied into `spare`.
   const float* read(int64_t row, std::vector<float>& spare) const {
-    const float* start = start_of(row);
-    const int64_t step = tensor_.strides[tensor_.rank - 1];
-    if (step == 1) return start;
-    spare.resize(tensor_.width());
-    for (size_t i = 0; i < spare.size(); i++) spare[i] = start[i * step];
-    return spare.data();
+    return read_at(start_of(row), spare);
+  }
+  // The same for a tensor of three axes, without a division.
+  const float* read(int64_t token, int64_t head, std::vector<float>& spare) const {
+    const float* start = static_cast<const float*>(tensor_.address);
+    return read_at(start + token * tensor_.strides[0] + head * tensor_.strides[1], spare);
   }
 
   __attribute__((always_inline)) void prefetch(int64_t row) const {
@@ -106,6 +106,15 @@ class Rows {
   }
 
  private:
+  const float* read_at(const float* start, std::vector<float>& spare) const {
+    const int64_t step = tensor_.strides[tensor_.rank - 1];
+    if (step == 1) [[likely]]
+      return start;
+    spare.resize(tensor_.width());
+    for (size_t i = 0; i < spare.size(); i++) spare[i] = start[i * step];
+    return spare.data();
+  }
+
   const float* start_of(int64_t row) const {
     const float* start = static_cast<const float*>(tensor_.address);
     for (int axis = tensor_.rank - 2; axis > 0; axis--) {

@@ -5,6 +5,7 @@
 // merged in order, by one thread or many, so prefill and decode give the same bits. With a
 // window, tokens behind it have a weight of exactly zero, so skipping their blocks changes no bit.
 #include "attention/panels.h"
+#include "powers.h"
 #include "registry.h"
 
 #if defined(CORELM_QUAD_DOT) && !defined(CORELM_SIGNED_BYTES) && !defined(CORELM_TILES)

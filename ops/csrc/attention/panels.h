@@ -3,6 +3,7 @@
 #pragma once
 #include "attention/kv_int8.h"
 #include "attention/segment.h"
+#include "powers.h"
 #include "threads.h"
 
 template <class Stored>

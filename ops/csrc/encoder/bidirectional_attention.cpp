@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr int kSpanQueries = 128;  // of a task
+constexpr int kSpanQueries = 256;  // of a task
 constexpr int kBlockKeys = 128;    // laid out and scored at a time
 constexpr int kRows = kTileRows < 8 ? 4 : 8;
 constexpr float kLog2e = 1.44269504f, kHidden = -1e30f;
@@ -111,6 +111,8 @@ class Attender {
   // Rows lie too far apart for the CPU to prefetch. This thread's next task is the next head.
   Floats features_at(const float* row, int64_t first) const {
     __builtin_prefetch(row + p_.size + first, 0, 2);
+    if (first + kLanes <= p_.size) [[likely]]
+      return load(row + first);
     return load_some(row + std::min(first, p_.size), p_.size - first);
   }
 
@@ -128,7 +130,7 @@ class Attender {
         Floats square[kLanes];
         for (int i = 0; i < kLanes; i++) {
           const int64_t token = span_.text_start + std::min(first + i, span_.end - 1);
-          square[i] = operand_at(p_.query.read(token * p_.heads + head_, spare_[0]), step);
+          square[i] = operand_at(p_.query.read(token, head_, spare_[0]), step);
         }
         transpose(square);
         UNROLLED_FOR (int i = 0; i < kLanes; i++) queries[(step + i) * Vectors + v] = square[i];
@@ -140,17 +142,19 @@ class Attender {
 
   void lay_out_block(int64_t first, int count) {
     first_key_ = first, key_count_ = count;
-    const auto row_of = [&, kv_head = head_ / (p_.heads / p_.kv_heads)](int key) {
-      return (span_.text_start + first + std::min(key, count - 1)) * p_.kv_heads + kv_head;
+    const int64_t kv_head = head_ / (p_.heads / p_.kv_heads);
+    const auto token_of = [&](int key) {
+      return span_.text_start + first + std::min(key, count - 1);
     };
     for (int key = 0; key < count + kRows; key++) {
-      const float* row = p_.key.read(row_of(key), spare_[0]);
+      const float* row = p_.key.read(token_of(key), kv_head, spare_[0]);
       for (int64_t step = 0; step < steps_; step += kLanes)
         store(keys_ + key * steps_ + step, operand_at(row, step));
     }
     for (int key = 0; key < count; key += Math::kInputs) {
       const float* rows[Math::kInputs];
-      for (int i = 0; i < Math::kInputs; i++) rows[i] = p_.value.read(row_of(key + i), spare_[i]);
+      for (int i = 0; i < Math::kInputs; i++)
+        rows[i] = p_.value.read(token_of(key + i), kv_head, spare_[i]);
       for (int64_t at = 0; at < features_; at += kLanes)
         store(values_ + key / Math::kInputs * features_ + at,
               Math::pack([&](int i) { return features_at(rows[i], at); }));
@@ -179,16 +183,19 @@ class Attender {
     UNROLLED_FOR (int v = 0; v < Vectors; v++) {
       decay[v] = exp2_negative(largest_[tile + v] - largest[v]);
       largest_[tile + v] = largest[v], total[v] = totals_[tile + v] * decay[v];
-      if (count % Math::kInputs) scores[count][v] = splat(kHidden);
+      for (int key = count; key % Wide::kParts; key++) scores[key][v] = splat(kHidden);
     }
+    for (int key = 0; key < count; key += Wide::kParts)
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) {
+        Wide some;
+        UNROLLED_FOR (int i = 0; i < Wide::kParts; i++) some.parts[i] = scores[key + i][v];
+        const auto [weights] = exp2_negative<(Math::kInputs > 1)>(some - largest[v]);
+        total[v] += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+        UNROLLED_FOR (int i = 0; i < Wide::kParts; i += Math::kInputs)
+          scores[(key + i) / Math::kInputs][v] =
+              Math::pack([&, own = weights + i](int j) { return own[j]; });
+      }
     const int steps = ceil_div(count, Math::kInputs);
-    for (int step = 0; step < steps; step++)
-      UNROLLED_FOR (int v = 0; v < Vectors; v++)
-        scores[step][v] = Math::pack([&](int i) ALWAYS_INLINE {
-          const Floats score = scores[step * Math::kInputs + i][v];
-          const Floats weight = exp2_negative<(Math::kInputs > 1)>(score - largest[v]);
-          return total[v] += weight, weight;
-        });
     UNROLLED_FOR (int v = 0; v < Vectors; v++) totals_[tile + v] = total[v];
     add_values<Vectors>(tile, decay, scores[0], first / Math::kInputs, steps);
   }

@@ -6,6 +6,7 @@
 
 #include "experts/routing.h"
 #include "matmul/matrix.h"
+#include "powers.h"
 #include "registry.h"
 
 namespace {
@@ -183,9 +184,8 @@ void mix_experts(const Mixture& mixture, const auto& expert) {
 void packed_experts(const Output& out, const Tensor& x, const Tensor& logits, const Tensor& addend,
                     int64_t top_k, const Tensor& rule, const Tensor& by_expert,
                     const Tensor& biases, const Tensor& gate_up, const Tensor& down) {
-  mix_experts({out, x, logits, addend, top_k, rule, by_expert, biases}, [&](int i) {
-    return Expert{packed_matrix(gate_up[i]), packed_matrix(down[i])};
-  });
+  mix_experts({out, x, logits, addend, top_k, rule, by_expert, biases},
+              [&](int i) { return Expert{packed_matrix(gate_up[i]), packed_matrix(down[i])}; });
 }
 REGISTER_KERNEL(packed_experts, Gil::kRelease);
 

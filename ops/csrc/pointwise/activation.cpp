@@ -7,21 +7,23 @@
 namespace {
 
 // x times the normal distribution's integral, to 2e-7. The polynomial is the logarithm of its tail.
-ALWAYS_INLINE inline Floats exact_gelu(Floats x) {
-  constexpr float kTail[] = {2.50333718e-05f, -0.000699159743f, 0.00785379474f, -0.0530703158f,
-                             -0.459014054f,   -1.15112885f,     -0.999999547f};
-  const Floats size = abs_of(x) < 6.f ? abs_of(x) : splat(6);
-  return multiply_add(-size, exp2_negative(polynomial(size, kTail)), max_of(Floats{}, x));
+ALWAYS_INLINE inline Wide exact_gelu(const Wide& x) {
+  constexpr float kTail[] = {2.50333718e-05f, 0.000699159743f, 0.00785379474f, 0.0530703158f,
+                             -0.459014054f,   1.15112885f,     -0.999999547f};
+  const Wide below = stage([](Floats x) { return max_of(-abs_of(x), splat(-6)); }, x);
+  return fused(below, exp2_negative(polynomial(below, kTail)), stage(max_of, 0.f, x));
 }
 
-Floats relu(Floats x) { return max_of(Floats{}, x); }
+Wide relu(const Wide& x) { return stage(max_of, 0.f, x); }
 
-Floats hyperbolic_tangent(Floats x) {
+template <class Vector>
+Vector hyperbolic_tangent(const Vector& x) {
   constexpr float kSeries[] = {-17.f / 315, 2.f / 15, -1.f / 3, 1};
-  return abs_of(x) < 0.2f ? x * polynomial(x * x, kSeries) : 2.f * sigmoid(2.f * x) - 1.f;
+  return stage([](Floats x, Floats near, Floats far) { return abs_of(x) < 0.2f ? near : far; }, x,
+               x * polynomial(x * x, kSeries), 2.f * sigmoid(2.f * x) - 1.f);
 }
 
-template <Floats Activation(Floats)>
+template <Wide Activation(const Wide&)>
 void activate_and_mul(const Output& out, const Tensor& x) {
   const int64_t width = out.width();
   require(x.rows() == out.rows() && x.width() == 2 * width, "an activation's shapes do not agree");
@@ -34,7 +36,7 @@ void activate_and_mul(const Output& out, const Tensor& x) {
   });
 }
 
-template <Floats Activation(Floats)>
+template <Wide Activation(const Wide&)>
 void activate_rows(const Output& out, const Tensor& x) {
   if (!out.has_shape_of(x)) return activate_and_mul<Activation>(out, x);
   const int64_t width = x.width();
@@ -42,12 +44,8 @@ void activate_rows(const Output& out, const Tensor& x) {
   float* results = out.dense<float>();
   parallel_rows(x.rows(), width, [&](int64_t row) {
     std::vector<float> spare;
-    const float* values = inputs.read(row, spare);
-    for (int64_t i = 0; i < width; i += kLanes) {
-      fetch_ahead(values + i), fetch_ahead(results + row * width + i);
-      store_some(results + row * width + i, Activation(load_some(values + i, width - i)),
-                 width - i);
-    }
+    const auto activate = [](const Wide& x) ALWAYS_INLINE { return Activation(x); };
+    map_wide(results + row * width, width, activate, inputs.read(row, spare));
   });
 }
 

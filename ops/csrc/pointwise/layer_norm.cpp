@@ -2,13 +2,19 @@
 
 #include "registry.h"
 #include "threads.h"
+#include "wide.h"
 
 namespace {
 
-float mean_of(const float* x, int64_t count) {
-  Floats sum{};
-  for (int64_t i = 0; i < count; i += kLanes) sum += load_some(x + i, count - i);
-  return sum_lanes(sum) / count;
+// The mean of term(x).
+ALWAYS_INLINE inline float mean_of(const float* x, int64_t count, const auto& term) {
+  Wide sums{};
+  int64_t i = 0;
+  for (; i + Wide::kSize <= count; i += Wide::kSize)
+    sums = sums + term(load_wide(x + i, Wide::kSize));
+  float sum = sum_lanes((sums.parts[0] + sums.parts[1]) + (sums.parts[2] + sums.parts[3]));
+  for (; i < count; i++) sum += term(x[i]);
+  return sum / count;
 }
 
 }  // namespace
@@ -31,10 +37,11 @@ void layer_norm(const Output& out, const Output& sum, const Tensor& x, const Ten
     float *result = results + row * width, *total = sums + row * width;
     if (adds) map_pairs(total, values, residuals.read(row, spare_residual), width, std::plus{});
     values = adds ? total : values;
-    const float mean = mean_of(values, width);
-    for (int64_t i = 0; i < width; i++) result[i] = values[i] - mean;
-    const float scale = 1 / std::sqrt(sum_of_squares(result, width) / width + eps);
-    for (int64_t i = 0; i < width; i++) result[i] = result[i] * scale * weights[i] + biases[i];
+    const float mean = mean_of(values, width, [](const auto& x) ALWAYS_INLINE { return x; });
+    const auto square = [=](const auto& x) ALWAYS_INLINE { return (x - mean) * (x - mean); };
+    const float scale = 1 / std::sqrt(mean_of(values, width, square) + eps);
+    for (int64_t i = 0; i < width; i++)
+      result[i] = (values[i] - mean) * scale * weights[i] + biases[i];
   });
 }
 REGISTER_KERNEL(layer_norm, Gil::kKeep, Fusion::kPerToken);

@@ -1,5 +1,6 @@
 #include <functional>
 
+#include "powers.h"
 #include "registry.h"
 #include "threads.h"
 

@@ -1,6 +1,7 @@
 // A depthwise causal convolution, and optionally SiLU. Each task covers one sequence and one tile
 // of channels, so no two tasks touch the same state.
 #include "layout.h"
+#include "powers.h"
 #include "registry.h"
 #include "threads.h"
 

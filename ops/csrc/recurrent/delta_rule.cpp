@@ -2,6 +2,7 @@
 // in tiles: [tiles, key_size, kTileColumns]. A tile stays in the L1 cache for all of a sequence's
 // tokens. Prefill runs the same recurrence as decode, token by token, so the bits are the same.
 #include "layout.h"
+#include "powers.h"
 #include "registry.h"
 #include "threads.h"
 

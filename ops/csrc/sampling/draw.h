@@ -3,6 +3,7 @@
 #pragma once
 #include <vector>
 
+#include "powers.h"
 #include "sampling/noise.h"
 
 constexpr int kSegment = 2048;  // tokens in a task; sums are taken by segment, and then in order
