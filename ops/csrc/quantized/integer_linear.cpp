@@ -54,18 +54,26 @@ class IntegerMatrix : public Matrix {
 
   void set_row(InputBlock x, int row, const float* source) const override {
     thread_local Scratch scratch;
-    float* steps = scratch.floats(weight_.padded);
-    const float* balance = weight_.balance;
-    fill_rotated(steps, source, balance, inputs);
-    for (int64_t chunk = 0; chunk < weight_.chunks; chunk++, steps += kChunk) {
+    float* values;
+    Step* steps;
+    scratch.divide(Slice(values, weight_.padded), Slice(steps, weight_.chunks));
+    fill_rotated(values, source, weight_.balance, inputs);
+    // All steps are found first, so that their divisions overlap.
+    for (int64_t chunk = 0; chunk < weight_.chunks; chunk++)
+      steps[chunk] = step_for<true>(values + chunk * kChunk, weight_.chunk_size(chunk), 127);
+    for (int64_t chunk = 0; chunk < weight_.chunks; chunk++, values += kChunk) {
       const int size = weight_.chunk_size(chunk);
-      const float step = to_steps<true>(steps, size, 127);
+      const Step step = steps[chunk];
       int8_t* whole = x.inputs<int8_t>(chunk) + row * kChunk;
-      Floats sum{};
-      for (int i = 0; i < size; i += kLanes)
-        sum += load(steps + i), store_whole(whole + i, load(steps + i));
+      Floats sums[2] = {};
+      for (int i = 0; i < size; i += 2 * kLanes)
+        UNROLLED_FOR (int v = 0; v < 2; v++) {
+          const Floats scaled = load(values + i + v * kLanes) * step.inverse;
+          sums[v] += rounded(scaled), store_whole(whole + i + v * kLanes, scaled);
+        }
       ChunkTerms& own = terms(x, chunk)[row];
-      own.step = step, own.offset = kSignedBytes ? 0 : int32_t(-128 * sum_lanes(sum));
+      own.step = step.size;
+      own.offset = kSignedBytes ? 0 : int32_t(-128 * sum_lanes(sums[0] + sums[1]));
       if (kMultipliesNibbles && weight_.groups)
         for (int i = 0; i < size; i += kGroup)
           own.group_sums[i / kGroup] = std::accumulate(whole + i, whole + i + kGroup, 0);
