@@ -64,9 +64,10 @@ class Results {
     return {values_ + row * outputs_ + panel * kPanel, outputs_};
   }
 
-  // The same for every row: the panel's biases, which it copies to `row`, or zeros.
+  // The same for every row: the panel's biases, or zeros. A last panel's are padded in `row`.
   MatrixView start_of(int64_t panel, float (&row)[kPanel]) const {
     if (!biases_) return {};
+    if ((panel + 1) * kPanel <= outputs_) return {const_cast<float*>(biases_) + panel * kPanel, 0};
     for (int64_t i = 0, at = panel * kPanel; i < kPanel; i++, at++)
       row[i] = at < outputs_ ? biases_[at] : 0;
     return {row, 0};

@@ -22,10 +22,14 @@ struct Sums {
   MatrixView source, target;
   Floats first(int row, int column) const { return load(source.at(row, column)); }
   void save(int row, int column, Floats sums) const { store(target.at(row, column), sums); }
-  // A tile's part of a row of the target, whose stores would else wait for memory.
-  ALWAYS_INLINE void prefetch(int row, int column) const {
-    UNROLLED_FOR (int i = 0; i < 2 * kLanes; i += 16)
-      __builtin_prefetch(target.at(row, column + i), 1);
+  // A tile's part of the target, whose stores would else wait for memory. A target that is only
+  // one panel wide holds partial sums, and is in the cache.
+  ALWAYS_INLINE void prefetch(int top, int rows, int left) const {
+    if (target.stride == kPanel) return;
+    const float* row = target.at(top, left);
+#pragma GCC unroll 1
+    for (; rows > 0; rows--, row += target.stride)
+      UNROLLED_FOR (int i = 0; i < 2 * kLanes; i += 16) __builtin_prefetch(row + i, 1);
   }
 };
 
@@ -132,8 +136,10 @@ __attribute__((noinline)) void multiply_tile(const auto& sums, int top, int left
                                              const Floats* micro_panel, int count,
                                              Streams<StreamCount> ahead, int ahead_step) {
   Tile<Math, Rows, 2> tile(sums, top, left);
-  if constexpr (requires { sums.prefetch(top, left); })
-    UNROLLED_FOR (int row = 0; row < Rows; row++) sums.prefetch(top + row, left);
+  if constexpr (requires { sums.prefetch(top, Rows, left); }) sums.prefetch(top, Rows, left);
+  // A block of bfloat16 inputs outgrows the L1 cache, so the next tile's are prefetched.
+  constexpr int kFetched = std::is_same_v<typename Math::Input, Bf16> * Rows * kSlicesPerFetch * 2;
+  const auto* next_x = x + Rows * kChunk;
   const auto take_slice = [&]() ALWAYS_INLINE {
     UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, x += tile.kStepInputs)
       tile.step(x, [&](int v) ALWAYS_INLINE { return MicroPanel::operand(micro_panel + v, step); });
@@ -141,6 +147,8 @@ __attribute__((noinline)) void multiply_tile(const auto& sums, int top, int left
   };
   for (; count >= kSlicesPerFetch; count -= kSlicesPerFetch, ahead.next += ahead_step) {
     ahead.prefetch(0);
+    UNROLLED_FOR (int at = 0; at < kFetched; at += 32) __builtin_prefetch(next_x + at);
+    next_x += kFetched;
     UNROLLED_FOR (int slice = 0; slice < kSlicesPerFetch; slice++) take_slice();
   }
   for (; count > 0; count--) take_slice();
@@ -224,8 +232,9 @@ ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Reader
 
 #ifdef CORELM_TILES
 template <class Reader>
-requires std::is_same_v<typename Reader::Math, Bf16Math> ALWAYS_INLINE inline void multiply_chunk(
-    const auto& sums, const typename Reader::Math::Input* x, int rows, Reader& slices, int count) {
+  requires std::is_same_v<typename Reader::Math, Bf16Math>
+ALWAYS_INLINE inline void multiply_chunk(const auto& sums, const typename Reader::Math::Input* x,
+                                         int rows, Reader& slices, int count) {
   multiply_on_tiles<kChunk>(sums, x, rows, slices, count);
 }
 #endif

@@ -15,7 +15,7 @@ struct ScaledSums {
   const ChunkTerms* terms;  // [row]
   const float* scales;      // [column]
   Floats first(int row, int) const { return Floats(terms[row].offset - Ints{}); }
-  ALWAYS_INLINE void prefetch(int row, int column) const { sums.prefetch(row, column); }
+  ALWAYS_INLINE void prefetch(int top, int rows, int left) const { sums.prefetch(top, rows, left); }
   void save(int row, int column, Floats dots) const {
     sums.save(row, column,
               multiply_add(to_floats(Ints(dots)), load(scales + column) * terms[row].step,
