@@ -19,7 +19,9 @@ LAYER_TYPE_SOURCES |= {"num_hidden_layers"}
 
 def text_settings(raw: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     settings = _text_part(raw)
-    return _overridden(settings, overrides) if overrides or _has_two_ropes(settings) else settings
+    if overrides or _has_two_ropes(settings):
+        settings = _overridden(settings, overrides)
+    return _with_lfm3_rope(settings) if settings.get("model_type") == "lfm3" else settings
 
 
 def idle_keys(source: Any, raw: dict[str, Any], overrides: Mapping[str, Any]) -> Iterator[str]:
@@ -38,6 +40,19 @@ def _text_part(raw: dict[str, Any]) -> dict[str, Any]:
         raise StartError("config.json: text_config must be a JSON object")
     outer = {key: raw[key] for key in ("tie_word_embeddings", "eos_token_id") if raw.get(key)}
     return {"model_type": f"{raw['model_type']}_text"} | raw["text_config"] | outer
+
+
+def _with_lfm3_rope(settings: dict[str, Any]) -> dict[str, Any]:
+    """LFM3's own code calls `default` what transformers calls `proportional`."""
+
+    def respelled(rope: Any) -> Any:
+        is_partial = isinstance(rope, dict) and rope.get("partial_rotary_factor", 1) != 1
+        is_default = is_partial and rope.get("rope_type", "default") == "default"
+        return rope | {"rope_type": "proportional"} if is_default else rope
+
+    if not (ropes := settings.get("rope_parameters")):
+        return settings
+    return settings | {"rope_parameters": {kind: respelled(own) for kind, own in ropes.items()}}
 
 
 def _has_two_ropes(settings: Mapping[str, Any]) -> bool:

@@ -27,6 +27,8 @@ def read_rope(source: Any, head_size: int, layer_type: str = "full_attention") -
         )
     if settings["rope_type"] == "proportional":
         return proportional_rope(settings, head_size, int(source.max_position_embeddings))
+    if own_type and size != head_size:  # no such family of transformers' rotates a part
+        raise not_implemented(f"partial_rotary_factor with rope_type {settings['rope_type']}")
     if settings["rope_type"] != "default":
         return Rope(*_scaled_rope(source, settings, own_type))
     frequencies = 1.0 / settings["rope_theta"] ** (torch.arange(0, size, 2).float() / size)

@@ -391,3 +391,25 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     assert logprob_errors(eager(packed, quantization="int8"), plain)[0].mean() < 3 * theirs.mean()
     expected = pytest.approx(quantize_to(plain, tmp_path / "from plain"), rel=0.3)
     assert quantize_to(packed, tmp_path / "int4") == expected and passes_check(tmp_path / "int4")
+
+
+def partial_rope(kind):
+    full = {"rope_type": kind, "rope_theta": 1e6, "partial_rotary_factor": 0.5}
+    return {
+        "full_attention": full,
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    }
+
+
+def test_lfm3s_partial_rope_is_proportional_under_either_name(written, tmp_path):
+    source, windows = written("lfm3"), [random_tokens(60)]
+    shutil.copytree(source, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "config.json", rope_parameters=partial_rope("default"))
+    ours = our_logprobs(eager(tmp_path, dtype="float32"), windows)
+    assert (ours - transformers_logprobs(source, windows, torch.float32)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("variant", ["olmo3", "gemma3"])
+def test_a_partial_rope_for_one_type_of_layer_is_refused(written, variant):
+    with pytest.raises(StartError, match="partial_rotary_factor"):
+        eager(written(variant), hf_overrides={"rope_parameters": partial_rope("default")})
