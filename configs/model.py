@@ -53,11 +53,11 @@ class ModelConfig:
             raise not_implemented(f"{key} {value}")
 
 
-def eos_token_ids(value: Any, file: str) -> tuple[int, ...]:
+def eos_token_ids(value: Any, file: str, key: str = "eos_token_id") -> tuple[int, ...]:
     """Config files give one id, a list, or null."""
     ids = value if isinstance(value, list) else [] if value is None else [value]
     if not all(type(token) is int for token in ids):
-        raise StartError(f"{file}: eos_token_id is a whole number or a list of them, not {value!r}")
+        raise StartError(f"{file}: {key} is a whole number or a list of them, not {value!r}")
     return tuple(ids)
 
 

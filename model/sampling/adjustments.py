@@ -11,6 +11,7 @@ from corelm.configs.sampling import SamplingParams
 from corelm.model.sampling.bitmask import bitmask
 
 Table = NDArray[np.float32]
+NEVER = -1e30  # the bias of a token that the model's own settings suppress
 
 
 def table_of(tokens: Sequence[int], bias: Sequence[float] | float = 0, factor: float = 1) -> Table:
@@ -26,7 +27,10 @@ NO_TABLES = NO_ADJUSTMENTS, NO_ADJUSTMENTS
 class Biases:
     """A request's logit_bias. It may name the whole vocabulary, so all its sequences share one."""
 
-    def __init__(self, logit_bias: Mapping[int, float], vocab_size: int) -> None:
+    def __init__(
+        self, logit_bias: Mapping[int, float], vocab_size: int, suppressed: Sequence[int] = ()
+    ) -> None:
+        logit_bias = {**logit_bias, **dict.fromkeys(suppressed, NEVER)}
         self.table = table_of([*logit_bias], [*logit_bias.values()])
         raised = [token for token, bias in logit_bias.items() if bias > 0]
         self.raised = bitmask(raised, vocab_size) if raised else None

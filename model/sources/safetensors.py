@@ -1,6 +1,5 @@
 """A checkpoint as transformers saves it."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,6 @@ from corelm.configs.errors import StartError
 from corelm.model.sources.base import Source
 from corelm.model.sources.experts import usual_name
 from corelm.model.sources.files import USE_UNQUANTIZED, ModelFiles, read_json
-
-logger = logging.getLogger(__name__)
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 # Trainers leave these in names: torch.compile's wrapper, and that of TRL's model with a value head.
@@ -69,13 +66,6 @@ class SafetensorsSource(Source):
                 self._stored_names[name], types[name] = stored, part.get_dtype()
                 self.shapes[name] = tuple(part.get_shape())
         return types
-
-    def generation_config(self) -> dict[str, Any]:
-        if (config := super().generation_config()).get("suppress_tokens"):
-            logger.warning(
-                "generation_config.json: suppress_tokens is not applied. Use logit_bias."
-            )
-        return config
 
     def our_name(self, path: Path, stored: str) -> str:
         return usual_name(WRAPPERS.sub("", stored))

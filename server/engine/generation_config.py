@@ -20,6 +20,7 @@ class GenerationConfig(NamedTuple):
     defaults: dict[str, Any]  # for SamplingParams
     max_new_tokens: int  # The user's value is a cap. The model's own is only a default.
     eos_token_ids: tuple[int, ...]
+    suppressed: tuple[int, ...]
 
 
 def read_generation_config(
@@ -33,7 +34,8 @@ def read_generation_config(
     if defaults.get("max_tokens", 0) > max_len:
         defaults["max_tokens"] = max_len
     cap = chosen.get("max_new_tokens") or max_len
-    return GenerationConfig(defaults, cap, eos_token_ids(own.get("eos_token_id"), FILE))
+    suppressed = eos_token_ids((own | chosen).get("suppress_tokens"), FILE, "suppress_tokens")
+    return GenerationConfig(defaults, cap, eos_token_ids(own.get("eos_token_id"), FILE), suppressed)
 
 
 def _sampling_fields(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
@@ -48,7 +50,7 @@ def _sampling_fields(config: Mapping[str, Any], origin: str) -> dict[str, Any]:
 def _chosen_by_flags(settings: EngineConfig) -> dict[str, Any]:
     overrides = dict(settings.override_generation_config)
     given = {key for key, value in overrides.items() if value is not None}
-    if unknown := given - {*FIELDS, "do_sample"}:
+    if unknown := given - {*FIELDS, "do_sample", "suppress_tokens"}:
         raise StartError(f"--override-generation-config: {min(unknown)} is not implemented")
     if settings.generation_config in ("auto", "vllm"):
         return overrides

@@ -32,6 +32,9 @@ class RequestValidator:
         ends = config.eos_token_ids + generation.eos_token_ids
         ends += eos_token_ids(self.tokenizer.spec.eos_token_id, "tokenizer_config.json")
         self.eos_token_ids = frozenset(end for end in ends if 0 <= end < self.vocab_size)
+        self._suppressed = [
+            token for token in generation.suppressed if 0 <= token < self.vocab_size
+        ]
         self._grammars = GrammarCompiler(
             self.tokenizer.backend, self.vocab_size, self.eos_token_ids, Semaphore(threads)
         )
@@ -65,7 +68,7 @@ class RequestValidator:
         read = [*form.marks, *params.stop_strings] if params.skip_special_tokens else []
         shown = self.tokenizer.special_among(read) if read else {}
         ends = self.eos_token_ids.union(form.end_token_ids)
-        biases = Biases(params.logit_bias or {}, self.vocab_size)
+        biases = Biases(params.logit_bias or {}, self.vocab_size, self._suppressed)
         return EngineRequest(prompts, params, cache_salt, rules, shown, ends, biases, form.end_text)
 
     def _check_sizes(self, prompts: list[list[int]], params: SamplingParams, room: int) -> None:

@@ -33,6 +33,7 @@ SAMPLING_KEYS = {
     "top_p": "top_p",
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
+    SUPPRESSED: "suppress_tokens",
 }
 
 

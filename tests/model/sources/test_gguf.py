@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from corelm import SamplingParams
 from corelm.configs.chat import ChatConfig
@@ -338,9 +339,24 @@ def test_defaults_come_from_the_file_and_flags_overrule_it(original, tmp_path):
 
 
 def test_a_default_that_we_lack_gets_a_warning(original, tmp_path, caplog):
-    metadata = {"general.sampling.mirostat": 2, "tokenizer.ggml.suppress_tokens": [5]}
+    metadata = {"general.sampling.mirostat": 2}
     eager(write_gguf(original, tmp_path / "m.gguf", metadata=metadata))
-    assert all(f"{key} is not implemented" in caplog.text for key in metadata)
+    assert "general.sampling.mirostat is not implemented" in caplog.text
+
+
+def test_suppressed_tokens_are_never_drawn(original, tmp_path):
+    def reply(path, **settings):
+        return [*eager(path, **settings).generate([[5, 6, 7]], GREEDY)[0].outputs[0].token_ids]
+
+    usual = reply(original)
+    shutil.copytree(original, folder := tmp_path / "copy")
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": usual[:2]}))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    theirs = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=len(usual))[0, 3:].tolist()
+    assert reply(folder, dtype="float32") == theirs != usual
+    assert reply(folder, override_generation_config={"suppress_tokens": []}) == usual
+    metadata = {"tokenizer.ggml.suppress_tokens": usual[:2]}
+    assert reply(write_gguf(original, tmp_path / "m.gguf", Type.BF16, metadata)) == reply(folder)
 
 
 def test_an_embedding_model_pools_as_its_file_says(original, tmp_path):
