@@ -159,10 +159,10 @@ class OutputParser:
         yield from self._content()
 
     def _content(self) -> Reading[None]:
-        """A mark after a backtick, or in a block of code, is only shown."""
+        """A mark after a backtick that opens a span, or in a block of code, is only shown."""
         reader = self._reader
         start = last_mark = reader.at
-        fences = 0
+        fences = ticks = 0
         yield from self._content_start()
         while mark := (yield from self._text_to("content", self._marks_in_content)):
             gap = reader.text(max(self._text_end, self._mark_end))
@@ -170,7 +170,10 @@ class OutputParser:
             passed = reader.text(last_mark)
             if not (last_mark == start and BARE_FENCE.fullmatch(passed)):
                 fences += len(FENCE.findall(passed))
-            is_quoted = passed.endswith("`") or (fences % 2 and not self.calls_made)
+            _, newline, line = reader.text(max(last_mark, self._mark_end)).rpartition("\n")
+            ticks = (0 if newline else ticks) + len(re.findall("`+", line))
+            opens_span = line.endswith("`") and ticks % 2 and not FENCE.fullmatch(line)
+            is_quoted = opens_span or (fences % 2 and not self.calls_made)
             last_mark = reader.at
             reader.at += len(mark)
             if not is_quoted:

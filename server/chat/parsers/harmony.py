@@ -82,6 +82,10 @@ class HarmonyCalls(HermesCalls):
                 if (yield from self._arguments(name, is_wrapped=False)):
                     yield from reader.take_all(SPACE)
                     self._sent_to = reader.at
+            elif name and ((yield from reader.sees(CALL)) or (yield from reader.sees_end())):
+                self._begin_call(name)
+                self._write("{}")
+                self._end_call(is_finished=True)
             elif (yield from reader.peek()) and not (yield from reader.sees(*self._ends)):
                 self._emit(kind, "\n\n" * (kind in kinds_sent))
                 kinds_sent.add(kind)
@@ -108,7 +112,10 @@ class HarmonyCalls(HermesCalls):
         recipient = found[1] if (found := RECIPIENT.search(header)) else ""
         names = [function["name"] for function in self._functions]
         is_function = recipient in names or (names and recipient.startswith(NAMESPACE))
-        return recipient.removeprefix(NAMESPACE) if is_function and self._may_call else ""
+        name = recipient.removeprefix(NAMESPACE)
+        if name not in names and name.removesuffix("json") in names:  # it has left out a space
+            name = name.removesuffix("json")
+        return name if is_function and self._may_call else ""
 
     def _body(self, kind: str) -> Reading[None]:
         """An end mark with text after it was only mentioned. So was one in an answer in JSON."""

@@ -53,6 +53,7 @@ def is_loadable(valid: str) -> bool:
 
 class LooseJson:
     quotes: tuple[str, ...] = ('"', "'")
+    is_python = False  # whether a string in double quotes may have Python's escapes too
 
     def __init__(self, reader: Reader, write: Callable[[str], None], ends: Sequence[str] = ()):
         """Open brackets are closed at any of `ends`, and where the model ends its turn."""
@@ -122,42 +123,50 @@ class LooseJson:
 
     def _string(self) -> Reading[None]:
         reader = self._reader
-        if not (quote := (yield from reader.take('"', "'"))):
+        if not (quote := (yield from reader.take(*self.quotes))):
             raise BrokenError
         self._put('"')
-        start, may_mend = reader.at, quote == "'"
-        while (coming := (yield from reader.peek())) != quote:
-            if not coming:
+        is_raw, quote = quote[0] == "r", quote.removeprefix("r")
+        start, may_mend = reader.at, False
+        while not (yield from reader.take(quote)):
+            if not (coming := (yield from reader.peek())):
                 raise BrokenError
-            if coming == "\\":
-                escape = yield from self._escape(is_python=quote == "'")
-                if reader.at == self._written_to + 1 and not may_mend:  # a stray backslash
-                    if (yield from self._has_control_escape(start)):
-                        raise BrokenError
-                    may_mend = True
-                self._put(escape)
-            else:
+            if coming != "\\":
                 self._put(escaped(reader.take_run(quote + "\\")))
-        reader.at += 1
+            elif is_raw:
+                self._put(escaped((yield from reader.take("\\\\", f"\\{quote[0]}", "\\"))))
+            else:
+                escape = yield from self._escape(is_json=quote == '"')
+                # Python keeps a stray backslash, unless it starts a character's code.
+                is_stray = reader.at == self._written_to + 1
+                is_error = is_stray and (quote == '"' or (yield from reader.sees(*CODE_LENGTHS)))
+                if (
+                    is_error
+                    and not may_mend
+                    and (yield from self._has_control_escape(start, quote))
+                ):
+                    raise BrokenError
+                may_mend |= bool(is_error)
+                self._put(escape)
         self._put('"')
 
-    def _has_control_escape(self, start: int) -> Reading[bool]:
+    def _has_control_escape(self, start: int, quote: str) -> Reading[bool]:
         r"""Beside a stray backslash it has two meanings: "C:\Users\tom" may not hold a tab."""
         reader, at = self._reader, self._reader.at
-        while (yield from reader.peek()) not in ('"', ""):
-            if not (yield from reader.take("\\\\", '\\"')):
+        while (yield from reader.peek()) and not (yield from reader.sees(quote)):
+            if not (yield from reader.take("\\\\", f"\\{quote[0]}")):
                 reader.at += 1
         text, reader.at = reader.text(start), at
         return bool(CONTROL_ESCAPE.search(text.replace("\\\\", "")))
 
-    def _escape(self, is_python: bool) -> Reading[str]:
+    def _escape(self, is_json: bool) -> Reading[str]:
         reader, start = self._reader, self._reader.at
         if not (letter := (yield from reader.peek(1))):
             raise BrokenError
-        if letter in "\"\\/bfnrt'":
+        if letter in "\"\\bfnrt'" or (letter == "/" and is_json):
             reader.at += 2
             return "'" if letter == "'" else reader.text(start)
-        if letter == "u" or (is_python and letter in CODE_LENGTHS):
+        if letter == "u" or ((self.is_python or not is_json) and letter in CODE_LENGTHS):
             end = 2 + CODE_LENGTHS[letter]
             yield from reader.peek(end - 1)
             digits = reader.text(start + 2, start + end)

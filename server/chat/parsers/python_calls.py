@@ -19,6 +19,11 @@ from corelm.server.text.grammar import Grammar, literal
 from corelm.server.text.schema_options import Option
 
 
+class PythonValue(LooseJson):
+    quotes = tuple(raw + quote for raw in ("", "r") for quote in ('"""', "'''", '"', "'"))
+    is_python = True
+
+
 class PythonCalls(OutputParser):
     """All calls stand between one pair of marks. A value is JSON, or a literal of Python."""
 
@@ -91,7 +96,7 @@ class PythonCalls(OutputParser):
         self._write("{")
         while key:
             self._write(f"{comma}{literal(key)}: ")
-            if not (yield from LooseJson(reader, self._write, (self.close,)).read()):
+            if not (yield from PythonValue(reader, self._write, (self.close,)).read()):
                 return False
             yield from reader.take_all(SPACE)
             comma, key = ", ", (yield from self._key()) if (yield from reader.take(",")) else ""
