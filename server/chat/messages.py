@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from corelm.configs.errors import RequestError
 from corelm.server.chat.dialect import Dialect
-from corelm.server.chat.parsers.thought_marks import THINK_TAGS
+from corelm.server.chat.parsers.thought_marks import THINK_TAGS, ThoughtMarks
 from corelm.server.chat.tool_prompt import (
     attach_tools,
     describe_tools,
@@ -22,12 +22,20 @@ TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "reasoning_text", 
 MAY_BE_SILENT = ("assistant", "function", "tool")
 
 
+class ThoughtPart(Typed):
+    known_types = ("text",)
+
+    type: str
+    text: str = ""
+
+
 class Part(Typed):
-    known_types = TEXT_PARTS
+    known_types = (*TEXT_PARTS, "thinking")
 
     type: str
     text: str = ""
     refusal: str = ""
+    thinking: str | list[ThoughtPart] = ""
 
     @model_validator(mode="after")
     def _has_its_text(self) -> Self:
@@ -36,6 +44,9 @@ class Part(Typed):
         return self
 
     def as_text(self) -> str:
+        if self.type == "thinking":
+            own = self.thinking
+            return own if isinstance(own, str) else "".join(part.text for part in own)
         return self.text or self.refusal if self.type in TEXT_PARTS else placeholder(self.type)
 
 
@@ -94,10 +105,22 @@ class Message(Schema):
             raise ValueError("a message needs the field content, and it cannot be null")
         return self
 
-    def text(self) -> str:
+    def text(self, marks: ThoughtMarks | None = None) -> str:
+        """Parts of thinking go between `marks`. Without those, a reply's are left to `thought`."""
         if isinstance(self.content, str):
             return self.content or self.refusal or (placeholder("audio") if self.audio else "")
-        return "\n".join(part.as_text() for part in self.content)
+        text, separator = "", ""
+        for part in self.content:
+            if part.type == "thinking" and marks:
+                text, separator = f"{text}{marks.open}{part.as_text()}{marks.close}", ""
+            elif part.type != "thinking" or self.role != "assistant":
+                text, separator = text + separator + part.as_text(), "\n"
+        return text
+
+    def thought(self) -> str:
+        parts = self.content if isinstance(self.content, list) and self.role == "assistant" else []
+        in_parts = "\n".join(part.as_text() for part in parts if part.type == "thinking")
+        return self.reasoning or self.reasoning_content or in_parts
 
 
 def refuse_new_attachments(messages: list[Message]) -> None:
@@ -108,7 +131,7 @@ def refuse_new_attachments(messages: list[Message]) -> None:
     if not spoken or spoken[-1].role != "user" or before in ("tool", "function"):
         return
     parts = [] if isinstance(content := spoken[-1].content, str) else content
-    if others := [p.type for p in parts if p.type not in TEXT_PARTS] + spoken[-1].unreadable:
+    if others := [p.type for p in parts if p.type not in Part.known_types] + spoken[-1].unreadable:
         raise RequestError(f"only text is implemented: remove the {others[0][:50]}", "messages")
 
 
@@ -135,10 +158,12 @@ def as_turn(message: Message, dialect: Dialect) -> Json:
                 f"the role {role[:50]!r} is unknown: use system, user, assistant or tool",
                 "messages",
             )
-    turn = {**(message.model_extra or {}), "role": role, "content": message.text()}
+    shows_how = role == "system" and dialect.thought and dialect.thought.is_part_of_text
+    content = message.text(dialect.thought if shows_how else None)
+    turn = {**(message.model_extra or {}), "role": role, "content": content}
     if dialect.calls and isinstance(call_id := turn.get("tool_call_id"), str):
         turn["tool_call_id"] = dialect.calls.call_id(call_id)
-    if reasoning := message.reasoning or message.reasoning_content:
+    if reasoning := message.thought():
         turn["reasoning_content"] = reasoning
     elif role == "assistant" and _mentions_thought_end(turn["content"]):
         turn["reasoning_content"] = ""  # or Qwen's templates drop all before the mark

@@ -70,7 +70,7 @@ class ChatTemplate:
             turns = [*map(self._escaped, turns)]
             thought = turns.pop()["content"] if is_thought else ""
             prompt = self._fit(turns, self._control.escape(tools), options)
-            prompt += self._missing_opening(prompt, options)
+            prompt = self._with_open_turn(prompt, options)
         except Exception as error:  # a template is a program, and may raise anything
             problem = first_line(error).replace(TOKEN_BREAK, "")
             raise RequestError(f"the chat template failed: {problem}", "messages") from error
@@ -103,15 +103,17 @@ class ChatTemplate:
             return {*self._marks, *self._thought.tokens}
         return self._marks
 
-    def _missing_opening(self, prompt: str, options: Json) -> str:
+    def _with_open_turn(self, prompt: str, options: Json) -> str:
         """After a call with text beside it, Gemma 4's template ends the turn and opens no other."""
+        history = _unopened(prompt, self._thought) if self._thought else prompt
         if not (options["add_generation_prompt"] and self._end):
-            return ""
-        if not prompt.rstrip().endswith(self._end):
-            return ""
+            return prompt
+        if not history.rstrip().endswith(self._end):
+            return prompt
         closed = self._probe([USER], None, **options | {"add_generation_prompt": False})
         opened = self._probe([USER], None, **options)
-        return opened.removeprefix(closed) if closed and opened.startswith(closed) else ""
+        opening = opened.removeprefix(closed) if closed and opened.startswith(closed) else ""
+        return history + opening if opening else prompt
 
     def _fit(self, turns: Turns, tools: list[Json], options: Json) -> str:
         """Renders the history as it is if the template shows all of it, and reshaped if not."""

@@ -31,7 +31,7 @@ class Detokenizer:
         self._pending: list[int] = []  # tokens that have given no text yet
         self._restart(list(prompt[-CONTEXT_TOKENS:]))
         stops = [*params.stop_strings, end_text] if end_text else params.stop_strings
-        self._stops = StopStrings(stops, params.include_stop_str_in_output) if stops else None
+        self._stops = StopStrings(stops, params, marks.values()) if stops else None
 
     @property
     def matched_stop(self) -> str | None:

@@ -257,7 +257,8 @@ GEMMA4 = (
     "| trim }}{{ '<turn|>\\n' if m.content or not m.tool_calls }}{% endif %}{% endfor %}"
 ) + opening(
     "{% if not last.calls %}<|turn>model\n"
-    "{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}{% endif %}"
+    "{{ '<|channel>thought\\n<channel|>' if not enable_thinking }}"
+    "{% elif enable_thinking %}<|channel>thought\n{% endif %}"
 )
 # Only a turn's first call shows. Its text counts as its thought, which an answer then hides.
 GPT_OSS = (

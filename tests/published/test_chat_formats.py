@@ -234,6 +234,25 @@ def test_gemma_is_asked_for_a_reply_after_a_call_with_text(render):
     prompt = render("gemma4", *user("Go"), calling("f", content="Wait."), result("f"))
     assert prompt.endswith("Wait.<turn|>\n<|turn>model\n<|channel>thought\n<channel|>")
     assert render("gemma4", *user("Go"), calling("f"), result("f")).endswith("<tool_response|>")
+    history = *user("Go"), calling("f", content="Wait."), result("f")
+    prompt = render("gemma4", *history, reasoning_effort="low")
+    assert prompt.endswith("Wait.<turn|>\n<|turn>model\n")
+
+
+@pytest.mark.parametrize("thinking", ["So", [{"type": "text", "text": "So"}]])
+def test_mistrals_parts_of_thinking_reach_the_prompt(render, thinking):
+    thought, texts = {"type": "thinking", "thinking": thinking}, [{"type": "text", "text": "B"}]
+    history = said("system", [*texts, thought, *texts]), *user("Go")
+    history += said("assistant", [thought, *texts]), *user("And?")
+    prompt = render("ministral3 reasoning", *history)
+    assert "B[THINK]So[/THINK]B" in prompt and "[/INST][THINK]So[/THINK]B" in prompt
+    assert "Left out" not in render("gemma4", *history)
+
+
+def test_a_stop_string_does_not_match_a_hidden_header(model):
+    with model.saying(f"{model.form.answer}It is final."):
+        reply = model.chat(stop=["assistant", "analysis", "final"])
+    assert reply == (model.thought, "It is ", [], "stop")
 
 
 @pytest.mark.parametrize(
