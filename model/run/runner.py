@@ -67,6 +67,8 @@ Row = tuple[Job, int]
 
 
 class Runner:
+    head_start = 0.0  # the seconds for which the last step had run before it was asked for
+
     def __init__(self, model: CausalLM) -> None:
         self.model = model
         self.replayer = Replayer(model) if model.replays else None

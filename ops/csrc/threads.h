@@ -2,6 +2,7 @@
 #pragma once
 #include <omp.h>
 
+#include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -30,9 +31,16 @@ void parallel_for(int64_t count, TaskRef task);
 // Runs body(0) on this thread, in one parallel region that serves every parallel_for within it.
 void with_team(TaskRef body);
 
+// As with_team, but on the team's second thread, and it returns at once. `body` must not throw.
+// Until join_team, this thread's own parallel regions are serial. False if it has no second thread.
+bool start_team(std::function<void()> body);
+// Takes tasks until the body of this thread's start_team has ended, if it has one.
+void join_team();
+
 // For benchmarks. While it is on, parallel_for adds up the time that it takes.
 struct Timing {
   bool is_on = false;
+  int slow_thread = -1;  // which takes twice as long over each task, as a slow core would
   double parallel_seconds = 0;
   double now() const { return is_on ? omp_get_wtime() : 0; }
 };

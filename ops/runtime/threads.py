@@ -25,6 +25,7 @@ class Team:
 
     def resize(self, count: int) -> None:
         """For the calling thread. Only a whole team is pinned: a smaller one shares its cores."""
+        self.kernels.drop_early_run()
         torch.set_num_threads(count)
         self.size, pins = count, count == len(self._places)
         if not (pins or self._is_pinned):

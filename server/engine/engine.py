@@ -10,7 +10,7 @@ from corelm.configs.threads import plan_threads
 from corelm.model.load.memory import NOTHING, Footprint
 from corelm.model.load.plan import depth_scale, plan_model
 from corelm.model.prepared.cache import PreparedCache
-from corelm.model.run.runner import Runner
+from corelm.model.run.early import EarlyRunner
 from corelm.model.start import start_model
 from corelm.ops.runtime.threads import Team
 from corelm.server.engine.bounded_executor import BoundedExecutor
@@ -52,9 +52,10 @@ class Engine:
         self.pooler = Pooler.of(plan, settings, self.validator)
         if self.speculator:
             self.speculator.check(self.validator.tokenizer)
-        self.runner = (self.pooler.start if self.pooler else Runner)(start_model(plan))
+        self.runner = (self.pooler.start if self.pooler else EarlyRunner)(start_model(plan))
         step_tokens = settings.step_tokens(threads.size)
         self.scheduler = new_scheduler(plan, settings, step_tokens)
+        self.scheduler.before_release = plan.kernels.drop_early_run
         self.budget_tuner = TokenBudgetTuner(step_tokens, depth_scale(self.runner.model, plan))
         self.metrics = Metrics(settings.model_names[0], self.scheduler)
         self.step_tokens = 0  # computed in the last step
@@ -120,15 +121,14 @@ class Engine:
         jobs = {sequence: sequence.job(positions) for sequence, positions in scheduled.items()}
         self.runner.run(list(jobs.values()))
         events, ended = [], time.monotonic()
+        seconds = ended - started + self.runner.head_start
         for sequence, job in jobs.items():
             sequence.timeline.started = sequence.timeline.started or started
             if event := sequence.advance(job):
                 events.append(event)
                 self.metrics.count_event(event, sequence.timeline, ended)
                 if self.speculator and job.draft:
-                    accepted = max(0, len(event.token_ids) - 1)
-                    self.scheduler.keep(sequence, accepted)
-                    self.speculator.metrics.count(len(job.draft), accepted)
+                    self.speculator.accept(sequence, len(job.draft), len(event.token_ids))
                 if event.finish_reason:
                     self._finish(event.request, event.choice)
                 elif sequence.must_restart:
@@ -137,10 +137,10 @@ class Engine:
                 elif not self.speculator:
                     sequence.plan([])
         if self.speculator:
-            self.speculator.record(jobs, ended - started)
+            self.speculator.record(jobs, seconds)
         if self.disk:
             self.disk.after_step(jobs)
-        self.budget_tuner.record(budget, ended - started)
+        self.budget_tuner.record(budget, seconds)
         return events
 
     def _finish(self, request: EngineRequest, choice: int) -> None:

@@ -3,7 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include "runtime/program.h"
+#include "runtime/early_run.h"
 
 namespace nb = nanobind;
 
@@ -80,6 +80,7 @@ void read_arguments(const Function& function, const nb::tuple& values, Argument*
 int64_t call_directly(const Function& function, const nb::args& values) {
   Argument arguments[kMostParameters];
   read_arguments(function, values, arguments);
+  EarlyRun::drop();
   if (function.gil == Gil::kKeep) return function.call(arguments);
   const nb::gil_scoped_release released;
   return function.call(arguments);
@@ -95,12 +96,38 @@ void add_call(Program& program, const char* name, nb::tuple values, nb::list bin
   program.add(std::move(call));
 }
 
-void run_program(Program& program, int64_t tokens, nb::tuple values) {
+std::vector<Tensor> borrow_inputs(const nb::tuple& values) {
   std::vector<Tensor> inputs(values.size());
   for (size_t i = 0; i < inputs.size(); i++)
     (PyMemoryView_Check(values[i].ptr()) ? borrow_array : borrow_tensor)(values[i], inputs[i]);
+  return inputs;
+}
+
+void run_program(Program& program, int64_t tokens, nb::tuple values) {
+  const std::vector<Tensor> inputs = borrow_inputs(values);
   const nb::gil_scoped_release released;
+  EarlyRun::drop();
   program.run(tokens, inputs);
+}
+
+// Python's handle on an early run. It keeps alive all that the run reads and writes.
+struct Ticket {
+  nb::object values, owner;
+  std::shared_ptr<EarlyRun> run;
+  ~Ticket() { run->halt(); }
+};
+
+nb::capsule start_program(Program& program, int64_t tokens, nb::tuple values, nb::object owner) {
+  auto run = std::make_shared<EarlyRun>(program, tokens, borrow_inputs(values));
+  EarlyRun::start(run);
+  return nb::capsule(new Ticket{values, owner, run},
+                     [](void* own) noexcept { delete static_cast<Ticket*>(own); });
+}
+
+double finish_program(nb::capsule ticket) {
+  EarlyRun& run = *static_cast<Ticket*>(ticket.data())->run;
+  const nb::gil_scoped_release released;
+  return run.finish();
 }
 
 // For each call: its kernel's name, its seconds, and those of them spent in parallel work.
@@ -137,5 +164,10 @@ NB_MODULE(CORELM_MODULE, module) {
   module.def("run_program", [=](nb::capsule own, int64_t tokens, nb::tuple inputs) {
     run_program(*held(own), tokens, inputs);
   });
+  module.def("start_program",
+             [=](nb::capsule own, int64_t tokens, nb::tuple inputs, nb::object owner) {
+               return start_program(*held(own), tokens, inputs, owner);
+             });
+  module.def("finish_program", finish_program);
   module.def("program_times", [=](nb::capsule own) { return program_times(*held(own)); });
 }

@@ -81,14 +81,18 @@ void Program::add(Call call) {
   calls_.push_back(std::move(call));
 }
 
-void Program::run(int64_t tokens, std::span<const Tensor> inputs) {
+void Program::run(int64_t tokens, std::span<const Tensor> inputs, size_t first) {
   with_team([&](int64_t) {
-    for (size_t done = 0; done < calls_.size();) {
-      const double start = timing.now(), parallel_start = timing.parallel_seconds;
-      done += run_next(std::span(calls_).subspan(done), tokens, inputs);
-      if (!timing.is_on) continue;
-      calls_[done - 1].seconds += timing.now() - start;
-      calls_[done - 1].parallel_seconds += timing.parallel_seconds - parallel_start;
-    }
+    while (first < calls_.size()) first = run_from(first, tokens, inputs);
   });
+}
+
+size_t Program::run_from(size_t first, int64_t tokens, std::span<const Tensor> inputs) {
+  const double start = timing.now(), parallel_start = timing.parallel_seconds;
+  const size_t next = first + run_next(std::span(calls_).subspan(first), tokens, inputs);
+  if (timing.is_on) {
+    calls_[next - 1].seconds += timing.now() - start;
+    calls_[next - 1].parallel_seconds += timing.parallel_seconds - parallel_start;
+  }
+  return next;
 }

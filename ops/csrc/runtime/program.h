@@ -20,8 +20,11 @@ struct Call {
 class Program {
  public:
   void add(Call call);
-  // Runs all the calls in one parallel region. `tokens` is at most as many as were recorded.
-  void run(int64_t tokens, std::span<const Tensor> inputs);
+  // Runs the calls from `first` on, in one parallel region. `tokens` is at most as many as were
+  // recorded.
+  void run(int64_t tokens, std::span<const Tensor> inputs, size_t first = 0);
+  // Runs one call, with those that are fused to it, and returns the next one's index.
+  size_t run_from(size_t first, int64_t tokens, std::span<const Tensor> inputs);
   std::span<const Call> calls() const { return calls_; }
 
  private:

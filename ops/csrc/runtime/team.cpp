@@ -1,4 +1,4 @@
-// The threads of one parallel region. The first, the leader, runs the serial code, and posts each
+// The threads of one parallel region. One, the leader, runs the serial code, and posts each
 // parallel_for to the others. It waits for the tasks to be done, and not for the threads to arrive.
 #include <sched.h>
 #include <unistd.h>
@@ -8,6 +8,10 @@
 
 #include "registry.h"
 #include "threads.h"
+
+// The two halves of `#pragma omp parallel`, in libgomp's stable interface.
+extern "C" void GOMP_parallel_start(void (*run)(void*), void* data, unsigned threads);
+extern "C" void GOMP_parallel_end();
 
 namespace {
 
@@ -60,7 +64,7 @@ class Team {
     unfinished_.store(count, std::memory_order_relaxed);
     for (int thread = size - 1; thread >= 0; thread--)
       ranges_[thread].set(ceil_div(count * thread, size), ceil_div(count * (thread + 1), size));
-    work(0, size);
+    work(omp_get_thread_num(), size);
     spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
   }
 
@@ -81,10 +85,19 @@ class Team {
       TaskRange& range = ranges_[(thread + turn) % ranges_.size()];
       int64_t done = 0;
       for (auto tasks = range.claim(); tasks.second; tasks = range.claim())
-        for (uint32_t index = tasks.first; index < tasks.second; index++, done++) (*task_)(index);
+        for (uint32_t index = tasks.first; index < tasks.second; index++, done++)
+          run(thread, index);
       if (done) unfinished_.fetch_sub(done, std::memory_order_release);
       if (unfinished_.load(std::memory_order_relaxed) == 0) return;
     }
+  }
+
+  void run(int thread, uint32_t index) const {
+    if (thread != timing.slow_thread) [[likely]]
+      return (*task_)(index);
+    const double start = omp_get_wtime();
+    (*task_)(index);
+    for (const double end = 2 * omp_get_wtime() - start; omp_get_wtime() < end;) continue;
   }
 
   std::vector<TaskRange> ranges_;
@@ -95,7 +108,40 @@ class Team {
 
 thread_local Team* current_team = nullptr;  // null within a task, where parallel_for is serial
 
+// A region that stays open while the thread that started it does other work.
+class OpenRegion {
+ public:
+  explicit OpenRegion(std::function<void()> body) : body_(std::move(body)) {
+    GOMP_parallel_start([](void* own) { static_cast<OpenRegion*>(own)->enter(); }, this, 0);
+    if (omp_get_num_threads() == 1) team_.dismiss();
+  }
+  ~OpenRegion() { team_.serve(0), GOMP_parallel_end(); }
+
+ private:
+  void enter() {
+    if (const int thread = omp_get_thread_num(); thread > 1) return team_.serve(thread);
+    current_team = &team_;
+    body_();
+    current_team = nullptr;
+    team_.dismiss();
+  }
+
+  Team team_{omp_get_max_threads()};
+  const std::function<void()> body_;
+};
+
+thread_local std::unique_ptr<OpenRegion> open_region;
+
 }  // namespace
+
+bool start_team(std::function<void()> body) {
+  if (omp_get_level() > 0 || omp_get_max_threads() == 1) return false;
+  open_region = std::make_unique<OpenRegion>(std::move(body));
+  if (omp_get_num_threads() == 1) join_team();
+  return bool(open_region);
+}
+
+void join_team() { open_region.reset(); }
 
 void with_team(TaskRef body) {
   if (omp_get_max_threads() == 1) return body(0);
@@ -134,6 +180,9 @@ void parallel_for(int64_t count, TaskRef task) {
 
 void set_timing(bool is_on) { timing.is_on = is_on; }
 REGISTER_HELPER(set_timing, Gil::kKeep);
+
+void set_slow_thread(int64_t thread) { timing.slow_thread = thread; }
+REGISTER_HELPER(set_slow_thread, Gil::kKeep);
 
 // The operating system's id of each thread of the calling thread's team, or 0 if it has fewer.
 void team_thread_ids(const Output& ids) {

@@ -66,9 +66,11 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         # It may add a sequence's prefix to the cache, before it starts. False means not yet.
         self.restore: Callable[[S], bool] = bool
+        self.before_release: Callable[[], object] = bool  # of any sequence's blocks
         self.clear()
 
     def clear(self) -> None:
+        self.before_release()
         self.groups: dict[Hashable, SequenceGroup[S]] = {}  # oldest first
         self.running: list[S] = []
         self.waiting: set[S] = set()
@@ -279,6 +281,7 @@ class Scheduler(Generic[S]):
         self.preemptions += 1
 
     def _stop(self, sequence: S) -> None:
+        self.before_release()
         self.running.remove(sequence)
         self.groups[sequence.owner].running.remove(sequence)
         self.pool.release(sequence.blocks)

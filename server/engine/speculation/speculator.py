@@ -92,7 +92,7 @@ class Speculator:
         metrics: Metrics,
     ) -> Runner:
         """Returns the runner that the served model must use."""
-        self.metrics = DraftMetrics(metrics)
+        self.metrics, self._scheduler = DraftMetrics(metrics), scheduler
         if self._head_plan:
             with self._head_errors():
                 self._head = self._start_head(self._head_plan, served, runner.model)
@@ -106,7 +106,9 @@ class Speculator:
             )
         if self._head:
             self.drafters.append(self._head)
-        return self._head.served if self._head else runner
+        if self._head:
+            return self._head.served
+        return Runner(runner.model) if self._plan else runner  # drafts would drop each early run
 
     @contextmanager
     def _head_errors(self) -> Iterator[None]:
@@ -168,6 +170,11 @@ class Speculator:
         for sequence in due:
             sequence.plan(drafts.get(sequence, []))
         self._drafting_seconds = time.perf_counter() - started
+
+    def accept(self, sequence: SequenceState, guesses: int, new_tokens: int) -> None:
+        """All but the last of its new tokens were guesses, which the step has computed."""
+        self._scheduler.keep(sequence, accepted := max(0, new_tokens - 1))
+        self.metrics.count(guesses, accepted)
 
     def record(self, jobs: Mapping[SequenceState, Job], seconds: float) -> None:
         if self._head:
