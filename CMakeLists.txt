@@ -58,6 +58,8 @@ add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(avx2 FLAGS -mavx2 -mfma -mtune=haswell)
+  add_kernels(avx_vnni FLAGS -mavx2 -mfma -mavxvnni -mtune=haswell
+    BASE avx2 SHARES ${NO_PRODUCTS} encoder matmul)
   add_kernels(avx512 FLAGS ${AVX512})
   add_kernels(avx512_vnni FLAGS ${AVX512} -mavx512vnni BASE avx512 SHARES ${NO_PRODUCTS} encoder matmul)
   add_kernels(avx512_bf16 FLAGS ${AVX512} -mavx512vnni -mavx512bf16

@@ -34,7 +34,7 @@ class OpConfig:
     @property
     def attends_in_bytes(self) -> bool:
         """Whether what meets an int8 cache is rounded to 8 bits. Elsewhere it has 16."""
-        return self.isa in ("avx512_vnni", "avx512_bf16")
+        return self.isa in ("avx_vnni", "avx512_vnni", "avx512_bf16")
 
     def enables(self, name: str, always: bool = False) -> bool:
         """`always` marks an op that only its own "-name" turns off."""

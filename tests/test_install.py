@@ -18,6 +18,7 @@ SKYLAKE = "fma avx2 avx512f avx512dq avx512bw avx512vl"
     [
         ("sse2 avx", "portable"),
         ("fma avx2 sse4a", "avx2"),
+        ("fma avx2 avx_vnni", "avx_vnni avx2"),
         (SKYLAKE, "avx512"),
         (f"{SKYLAKE} avx512_vnni avx512_bf16", "avx512_vnni"),
         (f"{SKYLAKE} avx512_vnni avx512_bf16 sse4a", "avx512_bf16"),

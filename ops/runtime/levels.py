@@ -7,6 +7,7 @@ AVX512 = ("fma3", "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 LEVELS = {
     "portable": (),
     "avx2": ("avx2", "fma3"),
+    "avx_vnni": ("avx2", "fma3", "avx_vnni"),
     "avx512": AVX512,
     "avx512_vnni": (*AVX512, "avx512_vnni"),
     "avx512_bf16": (*AVX512, "avx512_vnni", "avx512_bf16"),
@@ -17,6 +18,7 @@ LEVELS = {
 }
 # These have run on one CPU or none. If one fails the check at start, the level below serves.
 LEVEL_BELOW = {
+    "avx_vnni": "avx2",
     "amx": "avx512_vnni",
     "neon_i8mm": "neon_dotprod",
     "neon_dotprod": "neon",

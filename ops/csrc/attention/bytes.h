@@ -16,10 +16,13 @@
 class ByteProducts {
   static constexpr int kSteps = 8, kStepBytes = 4 * kPanel, kPieceBytes = kSteps * kStepBytes;
   static constexpr int kQueryBytes = Int8Codec::kMostFeatures;
-  // A tile is up to kRows rows by the columns of two pieces.
+  // A tile is up to kRows rows by the columns of two pieces. Its sums may not all fit in registers,
+  // so a pass takes kPass of its vectors.
   static constexpr int kRows = 6, kVectors = 2 * kPanelVectors;
-  static constexpr int kAhead = 3;     // pairs of pieces that are being prefetched
-  static constexpr int kTogether = 8;  // vectors of a softmax
+  template <int Rows>
+  static constexpr int kPass = Rows <= 2 || kTileRows >= 2 * kRows ? 4 : 2;
+  static constexpr int kAhead = 3;              // pairs of pieces that are being prefetched
+  static constexpr int kTogether = kLanes / 2;  // vectors of a softmax
   using Pair = std::array<const uint8_t*, 2>;
 
  public:
@@ -131,21 +134,25 @@ class ByteProducts {
                        [&]<int Rows>() { run.template operator()<Rows>(top); });
   }
 
-  // Adds the products of rows of x, `Stride` apart, with `count` pairs of pieces.
+  // Adds the products of rows of x, `Stride` apart, with `count` pairs of pieces, from their
+  // vector `first` on.
   template <int Stride, bool XIsSigned, int Rows>
-  ALWAYS_INLINE static void add_dots(Ints (&sums)[Rows][kVectors], const uint8_t* x,
+  ALWAYS_INLINE static void add_dots(Ints (&sums)[Rows][kPass<Rows>], int first, const uint8_t* x,
                                      const Pair* pairs, int count, bool prefetches) {
     for (const Pair* end = pairs + count; pairs < end; pairs++) {
-      const Pair own = *pairs, ahead = pairs[kAhead];
+      const Pair ahead = pairs[kAhead];
+      const uint8_t* own[kPass<Rows>];
+      UNROLLED_FOR (int v = 0; v < kPass<Rows>; v++)
+        own[v] =
+            (*pairs)[(first + v) / kPanelVectors] + (first + v) % kPanelVectors * sizeof(Bytes);
 #pragma GCC unroll 2
       for (int at = 0; at < kPieceBytes; at += kStepBytes, x += 4) {
         if (prefetches) prefetch<kStepBytes>(ahead[0] + at), prefetch<kStepBytes>(ahead[1] + at);
-        Bytes columns[kVectors];
-        UNROLLED_FOR (int v = 0; v < kVectors; v++)
-          columns[v] = load<Bytes>(own[v / kPanelVectors] + at + v % kPanelVectors * sizeof(Bytes));
+        Bytes columns[kPass<Rows>];
+        UNROLLED_FOR (int v = 0; v < kPass<Rows>; v++) columns[v] = load<Bytes>(own[v] + at);
         UNROLLED_FOR (int row = 0; row < Rows; row++) {
           const auto quad = Bytes(load<uint32_t>(x + row * Stride) - Words{});
-          UNROLLED_FOR (int v = 0; v < kVectors; v++)
+          UNROLLED_FOR (int v = 0; v < kPass<Rows>; v++)
             sums[row][v] = in_register(XIsSigned ? dot_quads(columns[v], quad, sums[row][v])
                                                  : dot_quads(quad, columns[v], sums[row][v]));
         }
@@ -157,20 +164,23 @@ class ByteProducts {
   template <int Rows>
   __attribute__((noinline)) void score(float (*scores)[kSegment], const CacheSegment& segment,
                                        const Buffers& buffers, int top, const Pair* keys) const {
-    for (int block = 0; block < segment.blocks; block += 2, keys += pieces_) {
-      Ints sums[Rows][kVectors];
-      UNROLLED_FOR (int row = 0; row < Rows; row++)
-        UNROLLED_FOR (int v = 0; v < kVectors; v++)
-          sums[row][v] = buffers.offsets[top + row] - Ints{};
-      add_dots<kQueryBytes, true>(sums, buffers.queries + top * kQueryBytes, keys, pieces_, !top);
-      UNROLLED_FOR (int v = 0; v < kVectors; v++) {
-        const int own = segment.table[std::min(block + v / kPanelVectors, segment.blocks - 1)];
-        const Floats scale = load(codec_.scales_of(segment.head, Int8Codec::kKeys, own) +
-                                  v % kPanelVectors * kLanes);
+    const uint8_t* queries = buffers.queries + top * kQueryBytes;
+    for (int block = 0; block < segment.blocks; block += 2, keys += pieces_)
+      UNROLLED_FOR (int first = 0; first < kVectors; first += kPass<Rows>) {
+        Ints sums[Rows][kPass<Rows>];
         UNROLLED_FOR (int row = 0; row < Rows; row++)
-          store(scores[row] + block * kBlock + v * kLanes, to_floats(sums[row][v]) * scale);
+          UNROLLED_FOR (int v = 0; v < kPass<Rows>; v++)
+            sums[row][v] = buffers.offsets[top + row] - Ints{};
+        add_dots<kQueryBytes, true>(sums, first, queries, keys, pieces_, !top && !first);
+        UNROLLED_FOR (int v = first; v < first + kPass<Rows>; v++) {
+          const int own = segment.table[std::min(block + v / kPanelVectors, segment.blocks - 1)];
+          const Floats scale = load(codec_.scales_of(segment.head, Int8Codec::kKeys, own) +
+                                    v % kPanelVectors * kLanes);
+          UNROLLED_FOR (int row = 0; row < Rows; row++)
+            store(scores[row] + block * kBlock + v * kLanes,
+                  to_floats(sums[row][v - first]) * scale);
+        }
       }
-    }
   }
 
   // From a tile's scores to its weights, and the ends of its states. The rows are reduced together,
@@ -253,13 +263,16 @@ class ByteProducts {
   template <int Rows>
   __attribute__((noinline)) void add_values(float* states, int blocks, const uint8_t* weights,
                                             int top, int left, const Pair* values) const {
-    Ints sums[Rows][kVectors] = {};
-    add_dots<kSegment, false>(sums, weights + top * kSegment, values, blocks, !top);
-    UNROLLED_FOR (int row = 0; row < Rows; row++) {
-      float* state = states + (top + row) * geometry_.state_size();
-      const float step = geometry_.step(state);
-      UNROLLED_FOR (int v = 0; v < kVectors; v++)
-        store(state + left + v * kLanes, to_floats(sums[row][v]) * step);
+    UNROLLED_FOR (int first = 0; first < kVectors; first += kPass<Rows>) {
+      Ints sums[Rows][kPass<Rows>] = {};
+      add_dots<kSegment, false>(sums, first, weights + top * kSegment, values, blocks,
+                                !top && !first);
+      UNROLLED_FOR (int row = 0; row < Rows; row++) {
+        float* state = states + (top + row) * geometry_.state_size();
+        const float step = geometry_.step(state);
+        UNROLLED_FOR (int v = 0; v < kPass<Rows>; v++)
+          store(state + left + (first + v) * kLanes, to_floats(sums[row][v]) * step);
+      }
     }
   }
 

@@ -24,6 +24,8 @@ def pretend(monkeypatch, features, built=LEVELS):
         ((), "portable"),
         (("avx2",), "portable"),
         (("avx2", "fma3"), "avx2"),
+        (LEVELS["avx_vnni"], "avx_vnni"),
+        ((*LEVELS["avx_vnni"], *LEVELS["avx512_vnni"]), "avx512_vnni"),
         (("avx2", *AVX512), "avx512"),
         (("avx2", *LEVELS["avx512_bf16"]), "avx512_vnni"),
         (("avx2", *LEVELS["avx512_bf16"], "sse4a"), "avx512_bf16"),
@@ -98,3 +100,11 @@ def test_a_module_has_the_instructions_of_its_level_and_of_none_above(level):
     levels = ["portable", *NEW_INSTRUCTIONS]
     below = levels[1 : levels.index(level) + 1]
     assert found == [name for name in below if (name, level) != ("avx512_bf16", "amx")]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="this is x86-64's level")
+def test_the_laptops_level_has_vnni_and_nothing_of_avx512():
+    path = find_spec("corelm._kernels_avx_vnni").origin
+    code = subprocess.check_output(["objdump", "-d", "--no-show-raw-insn", path], text=True)
+    products = re.findall(r"(\S*) ?vpdp(?:bus|wss)d", code)
+    assert set(products) == {"{vex}"} and not re.search(NEW_INSTRUCTIONS["avx512"], code)
