@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from corelm.configs.hybrid_cores import Cpus, useful_cores
+
 MIB = 1 << 20
 # Past memory.high a process is not killed, but throttled to a crawl.
 MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 # What a cgroup cannot give back without swap, in version 2 and in version 1.
 HELD = (("anon", "shmem"), ("total_rss", "total_shmem"))
-
-
-Cpus = frozenset[int]
 
 
 def cpu_list(text: str) -> list[int]:
@@ -49,7 +48,8 @@ class Machine:
         cores: dict[str | int, set[int]] = {}
         for cpu in (cpu for node in self.nodes() for cpu in sorted(node)):
             cores.setdefault(self.read(siblings.format(cpu)) or cpu, set()).add(cpu)
-        return [*map(frozenset, cores.values())]
+        slow = cpu_list(self.read("sys/devices/cpu_atom/cpus"))
+        return useful_cores(map(frozenset, cores.values()), self.read, slow)
 
     def nodes(self) -> list[Cpus]:
         """Our CPUs on each NUMA node that has any."""

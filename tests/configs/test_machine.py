@@ -61,3 +61,26 @@ def test_threads(machine, files, threads):
 )
 def test_free_memory(machine, files, gib):
     assert machine(files).free_memory() == gib * GIB
+
+
+def each_cpu(name, values):
+    return {f"sys/devices/system/cpu/cpu{cpu}/{name}": value for cpu, value in values.items()}
+
+
+PAIRED = {SIBLINGS.format(cpu): "4-5" if cpu < 6 else "6-7" for cpu in range(4, 8)}
+INTEL = PAIRED | {"sys/devices/cpu_atom/cpus": "0-3"}
+
+
+@pytest.mark.parametrize(
+    ("files", "firsts"),
+    [
+        (INTEL | each_cpu("cache/index3/size", dict.fromkeys(range(8), "24M")), [4, 6, 0, 1, 2, 3]),
+        (INTEL | each_cpu("cache/index3/size", dict.fromkeys(range(2, 8), "24M")), [4, 6, 2, 3]),
+        ({"sys/devices/cpu_atom/cpus": "0-7"}, [*range(8)]),
+        (each_cpu("cpu_capacity", dict(enumerate([300] * 4 + [800] * 3 + [1024]))), [7, 4, 5, 6]),
+        (each_cpu("cpu_capacity", dict.fromkeys(range(8), 300)), [*range(8)]),
+    ],
+    ids=["E-cores", "low-power cores", "only E-cores", "Arm with three kinds", "only little cores"],
+)
+def test_fast_cores_come_first_and_the_slowest_are_left_out(machine, files, firsts):
+    assert [min(core) for core in machine(files).cores()] == firsts
