@@ -97,6 +97,15 @@ def test_attention_has_the_same_bits_at_any_chunk_size_and_over_stale_nan(isa, d
         assert torch.equal(attend_in_chunks(isa, dtype, qkv, size, window, math.nan), whole)
 
 
+@pytest.mark.parametrize("dtype", cases.CACHE_DTYPES)
+def test_attention_has_the_same_bits_when_threads_divide_a_kv_heads_queries(isa, dtype):
+    qkv, results = cases.fused_qkv(270, 12, 2, 24), []
+    for threads in (1, 5, 13):
+        torch.set_num_threads(threads)
+        results.append(attend_in_chunks(isa, dtype, qkv, 13, 0))
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+
+
 def test_native_attention_equals_torchs():
     q, k, v = cases.fused_qkv(40, 6, 2, 10)
     native = build.paged_attention(

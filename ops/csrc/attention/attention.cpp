@@ -52,13 +52,13 @@ class Attention {
   }
 
   void attend(const std::vector<Span>& spans) const {
-    const Plan plan = plan_tasks(spans, kv_heads_, int64_t(geometry_.group) * state_size_);
+    const Plan plan = plan_tasks(spans, kv_heads_, geometry_.group, state_size_);
     thread_local Scratch scratch;
     float* partials = scratch.floats(plan.partials_size);
     parallel_for(plan.tasks.size(), [&](int64_t index) { run(plan.tasks[index], partials); });
     parallel_for(plan.merges.size(), [&](int64_t index) {
       const Task& task = plan.merges[index];
-      const int count = rows(*task.span);
+      const int count = task.rows();
       float* states = partials + task.partial;
       for (int segment = 1; segment < task.span->segments(); segment++)
         merge(states, states + segment * count * state_size_, count);
@@ -67,16 +67,14 @@ class Attention {
   }
 
  private:
-  int rows(const Span& span) const { return span.tokens * geometry_.group; }
-
   // The index of a task's row among all [token, head] rows of the query and the result.
   int64_t query_row(const Task& task, int row) const {
-    const int group = geometry_.group;
-    return (task.span->first_token + row / group) * heads_ + task.head * group + row % group;
+    return (task.span->first_token + row / task.group) * heads_ + task.first_query +
+           row % task.group;
   }
 
   void run(const Task& task, float* partials) const {
-    const int count = rows(*task.span);
+    const int count = task.rows();
     const auto buffers = products_.buffers_for(count);
     std::vector<float> spare;
     for (int row = 0; row < count; row++) {
@@ -90,8 +88,7 @@ class Attention {
     if (task.partial >= 0) total = partials + task.partial;
     for (int index = task.first_segment; index < task.end_segment; index++) {
       const bool is_first = index == task.first_segment;
-      products_.attend(CacheSegment(task, index, geometry_.group), buffers,
-                       is_first ? total : latest);
+      products_.attend(CacheSegment(task, index), buffers, is_first ? total : latest);
       if (!is_first) merge(total, latest, count);
     }
     if (task.partial < 0) finish(task, total);
@@ -122,9 +119,9 @@ class Attention {
 
   void finish(const Task& task, float* states) const {
     const int head_size = geometry_.head_size;
-    for (int row = 0; row < rows(*task.span); row++, states += state_size_) {
+    for (int row = 0; row < task.rows(); row++, states += state_size_) {
       float* target = out_ + query_row(task, row) * head_size;
-      if (row + kRowsAhead < rows(*task.span))
+      if (row + kRowsAhead < task.rows())
         prefetch_floats(out_ + query_row(task, row + kRowsAhead) * head_size, head_size);
       float mass = geometry_.mass(states);
       if (sinks_)

@@ -75,12 +75,14 @@ inline std::vector<Span> find_spans(const Tensor& positions, const Tensor& start
   return spans;
 }
 
-// A range of segments for one span and KV head. A task that covers all of the span's segments has
-// a `partial` of -1. Any other leaves its result at that offset among the partial results.
+// A range of segments for one span, and for `group` query heads that share the KV head `head`. A
+// task that covers all of the span's segments has a `partial` of -1. Any other leaves its result at
+// that offset among the partial results.
 struct Task {
   const Span* span;
-  int head, first_segment, end_segment;
+  int head, first_query, group, first_segment, end_segment;
   int64_t partial;
+  int rows() const { return span->tokens * group; }
 };
 
 struct Plan {
@@ -89,24 +91,39 @@ struct Plan {
   int64_t partials_size = 0;  // in floats
 };
 
+// All query heads of a KV head go together, so that its cache is read once. But at short contexts
+// that would leave threads without a task.
+inline int heads_per_task(const std::vector<Span>& spans, int64_t kv_heads, int group) {
+  int64_t tasks = 0;
+  for (const Span& span : spans) tasks += kv_heads * span.segments();
+  int parts = std::clamp<int64_t>(omp_get_max_threads() / std::max<int64_t>(tasks, 1), 1, group);
+  while (group % parts) parts--;
+  return group / parts;
+}
+
 // A span is split by segment if it is short, as in decode, or if there are too few spans to keep
-// the threads busy. A partial result takes `token_size` floats for each token of its span.
-inline Plan plan_tasks(const std::vector<Span>& spans, int64_t kv_heads, int64_t token_size) {
+// the threads busy. A partial result takes `state_size` floats for each row.
+inline Plan plan_tasks(const std::vector<Span>& spans, int64_t kv_heads, int whole_group,
+                       int64_t state_size) {
   const bool few = int64_t(spans.size()) * kv_heads < 4 * omp_get_max_threads();
+  const int group = heads_per_task(spans, kv_heads, whole_group);
   Plan plan;
-  for (int head = 0; head < kv_heads; head++)
+  for (int query = 0; query < kv_heads * whole_group; query += group)
     for (const Span& span : spans) {
-      const int64_t partial_size = span.tokens * token_size;
+      Task task{&span, query / whole_group, query, group, span.first_segment(), span.end_segment(),
+                -1};
+      const int64_t partial_size = task.rows() * state_size;
       const bool has_room = plan.partials_size + span.segments() * partial_size <= kMostPartials;
       if (span.segments() == 1 || !(few || span.tokens <= 8) || !has_room) {
-        plan.tasks.push_back({&span, head, span.first_segment(), span.end_segment(), -1});
+        plan.tasks.push_back(task);
         continue;
       }
-      plan.merges.push_back(
-          {&span, head, span.first_segment(), span.end_segment(), plan.partials_size});
-      for (int segment = span.first_segment(); segment < span.end_segment(); segment++) {
-        plan.tasks.push_back({&span, head, segment, segment + 1, plan.partials_size});
-        plan.partials_size += partial_size;
+      task.partial = plan.partials_size;
+      plan.merges.push_back(task);
+      for (; task.first_segment < span.end_segment(); task.first_segment++) {
+        task.end_segment = task.first_segment + 1;
+        plan.tasks.push_back(task);
+        task.partial = plan.partials_size += partial_size;
       }
     }
   return plan;

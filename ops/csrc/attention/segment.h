@@ -31,11 +31,11 @@ struct CacheSegment {
   const int32_t* table;  // of its own blocks
   int next_block;        // the first of the next segment, or any block. It is only prefetched.
 
-  CacheSegment(const Task& task, int index, int group)
+  CacheSegment(const Task& task, int index)
       : span(*task.span),
         head(task.head),
-        group(group),
-        rows(span.tokens * group),
+        group(task.group),
+        rows(task.rows()),
         start(std::max(index * kSegment, span.first_block() * kBlock)),
         tokens(std::min((index + 1) * kSegment, span.length()) - start),
         blocks(ceil_div(tokens, kBlock)),
