@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -20,10 +21,16 @@ def replies(llm, prompts, params):
 
 
 def early_steps(llm, monkeypatch):
-    """For each later step, whether it had begun early."""
-    engine, steps = llm._engine, []
-    step = engine.step
-    monkeypatch.setattr(engine, "step", lambda: (step(), steps.append(engine.runner.head_start))[0])
+    """For each later step, how long it had run early. Every other one gets the time to end."""
+    engine, steps, step = llm._engine, [], llm._engine.step
+
+    def noted_step():
+        time.sleep(len(steps) % 2 * 0.002)
+        events = step()
+        steps.append(engine.runner.head_start)
+        return events
+
+    monkeypatch.setattr(engine, "step", noted_step)
     return steps
 
 
