@@ -55,18 +55,24 @@ void parallel_rows(int64_t rows, int64_t width, const Task& task) {
   });
 }
 
-// While this object exists, parallel_input_rows on this thread runs `task` on each row first.
-struct FusedTask {
+enum TaskRole {
+  kFused,  // parallel_input_rows runs it on each row first
+  kAside,  // the next parallel_for runs it once, when the other threads have their tasks
+};
+
+// A task that has this role on this thread, while the object exists.
+template <TaskRole>
+struct ScopedTask {
   static inline thread_local const TaskRef* current = nullptr;
-  explicit FusedTask(const TaskRef& task) { current = &task; }
-  ~FusedTask() { current = nullptr; }
+  explicit ScopedTask(const TaskRef& task) { current = &task; }
+  ~ScopedTask() { current = nullptr; }
 };
 
 // parallel_rows over a kernel's input, whose rows a replay may compute in the same tasks.
 template <class Task>
 void parallel_input_rows(int64_t rows, int64_t width, const Task& task) {
-  const TaskRef* before = FusedTask::current;
-  parallel_rows(rows, before ? 4 * width : width, [&](int64_t row) {
+  const TaskRef* before = ScopedTask<kFused>::current;
+  parallel_rows(rows, before ? 4 * std::max<int64_t>(width, 512) : width, [&](int64_t row) {
     if (before) (*before)(row);
     task(row);
   });

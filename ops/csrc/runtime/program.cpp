@@ -47,7 +47,7 @@ void run_fused(std::span<const Call> small, const Call* next, int64_t tokens) {
   };
   const TaskRef task(take_token);
   if (next) {
-    const FusedTask scope(task);
+    const ScopedTask<kFused> scope(task);
     next->function->call(next->arguments.data());
   } else {
     parallel_for(tokens, task);
@@ -60,6 +60,21 @@ bool takes_tokens(const Call& call) {
          call.arguments[1].tensor.rank == 2;
 }
 
+// The weights that stream past evict all else, and the leader alone would then wait for it: the
+// calls up to the next parallel one, and their vectors, such as a norm's weights.
+void prefetch_small_operands(std::span<const Call> calls) {
+  asm volatile("");  // else GCC drops a call that only prefetches
+  constexpr int64_t kMostFloats = 4096;
+  for (const Call& call : calls) {
+    for (size_t i = 0; i < call.bindings.size(); i++) {
+      const Tensor& tensor = call.arguments[i].tensor;
+      if (call.bindings[i].input < 0 && tensor.rank == 1 && tensor.bits == 32)
+        prefetch_floats(static_cast<float*>(tensor.address), std::min(tensor.width(), kMostFloats));
+    }
+    if (call.function->fusion != Fusion::kPerToken) return;
+  }
+}
+
 // Runs the first call, with those that can be fused to it. Returns how many calls ran.
 size_t run_next(std::span<Call> calls, int64_t tokens, std::span<const Tensor> inputs) {
   size_t small = 0;
@@ -67,6 +82,9 @@ size_t run_next(std::span<Call> calls, int64_t tokens, std::span<const Tensor> i
     small++;
   const bool has_next = small < calls.size() && (small == 0 || takes_tokens(calls[small]));
   for (Call& call : calls.first(small + has_next)) bind(call, tokens, inputs);
+  const auto prefetch = [&](int64_t) { prefetch_small_operands(calls.subspan(small + has_next)); };
+  const TaskRef aside(prefetch);
+  const ScopedTask<kAside> scope(aside);
   if (small)
     run_fused(calls.first(small), has_next ? &calls[small] : nullptr, tokens);
   else

@@ -64,6 +64,7 @@ class Team {
     unfinished_.store(count, std::memory_order_relaxed);
     for (int thread = size - 1; thread >= 0; thread--)
       ranges_[thread].set(ceil_div(count * thread, size), ceil_div(count * (thread + 1), size));
+    if (const TaskRef* aside = std::exchange(ScopedTask<kAside>::current, nullptr)) (*aside)(0);
     work(omp_get_thread_num(), size);
     spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
   }
