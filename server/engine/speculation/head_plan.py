@@ -130,10 +130,12 @@ def _plan(
     family: type[DraftHead],
     config: ModelConfig,
 ) -> HeadPlan:
-    """It is never compiled. Unless it is asked to differ, it is quantized as the model is."""
+    """It is never compiled. Unless it is asked to differ, it is quantized as the model is, or
+    else to int8, which halves a guess's cost and cannot change an answer."""
     rounding = asked_rounding(speculation.quantization, source.quantization, source.kind)
-    if not (rounding or source.quantization) and settings.quantization in QUANTIZATIONS:
-        rounding = settings.quantization
+    if not (rounding or source.quantization):
+        usual = None if DTYPES[settings.dtype] == "float32" else "int8"
+        rounding = settings.quantization if settings.quantization in QUANTIZATIONS else usual
     bits = QUANTIZATIONS[rounding].bits if rounding else None
     own = replace(settings, model=source.files.name, quantization=rounding, enforce_eager=True)
     ops = replace(op_config(own), rescoring=rescoring_for(bits, is_draft=True))
