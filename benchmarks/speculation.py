@@ -115,6 +115,8 @@ def main() -> None:
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     for temperature in (0, 0.7):
         params = SamplingParams(max_tokens=args.tokens, temperature=temperature, seed=0)
+        for llm in llms:  # an engine records its step when it first decodes
+            llm.generate([prompts[0][:4]], replace(params, max_tokens=4), use_tqdm=False)
         ratios = [
             race(name, llms, [prompt], params)
             for name, prompt in zip(QUESTIONS, prompts, strict=True)
