@@ -7,13 +7,14 @@ namespace {
 
 // One row of x, quantized. Its inputs are split as a row's bytes split them into nibbles.
 struct Input {
-  std::vector<int16_t> low, high;
+  std::vector<int8_t> low, high;   // padded with zeros to whole chunks
   std::vector<float> steps, sums;  // [chunk]
 
   void set(const float* x, const float* balance, int64_t inputs) {
     const int64_t padded = round_up(inputs, kRotation), chunks = ceil_div(padded, kChunk);
     std::vector<float> whole(padded);
-    low.resize(padded / 2), high.resize(padded / 2), steps.resize(chunks), sums.resize(chunks);
+    low.resize(chunks * kChunk / 2), high.resize(low.size());
+    steps.resize(chunks), sums.resize(chunks);
     quantize_input(whole.data(), steps.data(), x, balance, inputs);
     for (int64_t i = 0; i < padded; i++) {
       const float value = whole[i] == whole[i] ? whole[i] : 0;  // its step is NaN instead
@@ -23,12 +24,21 @@ struct Input {
   }
 
   // `scales` steps by a panel for each chunk.
-  float correction(const uint8_t* fine, const Bf16* scales) const {
+  float correction(const uint8_t* fine, int64_t bytes, const Bf16* scales) const {
     float total = 0;
-    for (size_t chunk = 0; chunk < steps.size(); chunk++) {
-      int32_t dot = 0;
-      for (size_t i = chunk * kChunk / 2; i < std::min(low.size(), (chunk + 1) * kChunk / 2); i++)
-        dot += int16_t(fine[i] & 15) * low[i] + int16_t(fine[i] >> 4) * high[i];
+    for (int64_t chunk = 0, i = 0; i < bytes; chunk++) {
+      Ints dots{};
+      for (; i < std::min(bytes, (chunk + 1) * kChunk / 2); i += sizeof(Bytes)) {
+        Bytes codes{};
+        if (i + int64_t(sizeof codes) <= bytes) [[likely]]
+          codes = load<Bytes>(fine + i);
+        else
+          std::memcpy(&codes, fine + i, bytes - i);
+        // With nibbles, no pair of products can overflow.
+        dots = dot_quads(codes & 15, load<Bytes>(&low[i]), dots);
+        dots = dot_quads(Bytes(Words(codes) >> 4) & 15, load<Bytes>(&high[i]), dots);
+      }
+      const float dot = sum_lanes(to_floats(dots));
       total += (dot - 7.5f * sums[chunk]) / 4 * (widen(scales[chunk * kPanel]) * steps[chunk]);
     }
     return total;
@@ -61,7 +71,7 @@ class FineCodes : public LowerBits {
       for (int64_t chunk = 0; chunk < chunks_; chunk++) prefetch<1>(scales_of(id) + chunk * kPanel);
     }
     for (const int32_t id : tokens)
-      logits[id] += rows_[row].correction(codes_ + id * row_bytes_, scales_of(id));
+      logits[id] += rows_[row].correction(codes_ + id * row_bytes_, row_bytes_, scales_of(id));
   }
 
  private:
