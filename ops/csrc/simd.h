@@ -70,6 +70,16 @@ inline Ints in_register(Ints value) {
   return value;
 }
 
+// The same for a sum of dot products. AVX-VNNI's stay in order without it, and it would make GCC
+// copy sums between registers, of which a tile has none to spare.
+inline Ints settled(Ints sum) {
+#ifdef __AVXVNNI__
+  return sum;
+#else
+  return in_register(sum);
+#endif
+}
+
 inline Floats splat(float value) { return value - Floats{}; }
 
 // b if either is NaN. Where one is a constant, GCC would compare and blend.

@@ -153,8 +153,8 @@ class ByteProducts {
         UNROLLED_FOR (int row = 0; row < Rows; row++) {
           const auto quad = Bytes(load<uint32_t>(x + row * Stride) - Words{});
           UNROLLED_FOR (int v = 0; v < kPass<Rows>; v++)
-            sums[row][v] = in_register(XIsSigned ? dot_quads(columns[v], quad, sums[row][v])
-                                                 : dot_quads(quad, columns[v], sums[row][v]));
+            sums[row][v] = settled(XIsSigned ? dot_quads(columns[v], quad, sums[row][v])
+                                             : dot_quads(quad, columns[v], sums[row][v]));
         }
       }
     }

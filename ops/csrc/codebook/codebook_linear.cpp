@@ -100,7 +100,7 @@ ALWAYS_INLINE inline void multiply_blocks(const ChunkProduct& chunk, int top, in
       UNROLLED_FOR (int row = 0; row < Rows; row++) {
         const auto quad = Bytes(load<uint32_t>(x + row * kChunk + 4 * slice) - Words{});
         UNROLLED_FOR (int v = 0; v < Vectors; v++)
-          sums[row][v] = in_register(BlockSum::add(operands[v], quad, sums[row][v]));
+          sums[row][v] = settled(BlockSum::add(operands[v], quad, sums[row][v]));
       }
     }
     UNROLLED_FOR (int row = 0; row < Rows; row++)

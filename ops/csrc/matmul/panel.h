@@ -25,7 +25,7 @@ struct Int16Math {
   using Sum = Ints;
   static constexpr int kSteps = 1;
   static Ints accumulate(Floats a, Floats b, Ints sum) {
-    return in_register(dot_pairs(Shorts(a), Shorts(b), sum));
+    return settled(dot_pairs(Shorts(a), Shorts(b), sum));
   }
 };
 

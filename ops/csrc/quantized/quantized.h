@@ -21,7 +21,7 @@ struct ByteMath {
   using Sum = Ints;
   static constexpr int kSteps = 1;
   static Ints accumulate(Floats a, Floats b, Ints sum) {
-    return in_register(dot_quads(Bytes(a), Bytes(b), sum));
+    return settled(dot_quads(Bytes(a), Bytes(b), sum));
   }
 };
 
