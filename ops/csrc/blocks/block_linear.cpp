@@ -216,6 +216,7 @@ class BlockMatrix : public Matrix {
       : Matrix(layout.outputs, layout.inputs, kChunk + sizeof(GroupTerms)),
         segments_(std::move(layout.segments)),
         codes_{codes.dense<uint8_t>(), codes.width()},
+        code_bytes_(layout.code_bytes),
         side_(side.dense<uint8_t>()),
         order_(order.width() ? checked_ids(order, inputs) : nullptr) {
     require(!order_ || order.width() == inputs, "blocks: the order must have every input");
@@ -265,6 +266,10 @@ class BlockMatrix : public Matrix {
     }
   }
 
+  WeightStreams streams() const override {
+    return {codes_.next, kCodeStreams, codes_.stride, code_bytes_};
+  }
+
  private:
   GroupTerms* terms(InputBlock x, int64_t chunk) const {
     return x.terms<GroupTerms>(ceil_div(inputs, kChunk)) + chunk * x.rows;
@@ -273,6 +278,7 @@ class BlockMatrix : public Matrix {
   const std::vector<Segment> segments_;
   std::vector<const Routines*> routines_;
   const Streams<kCodeStreams> codes_;
+  const int64_t code_bytes_;  // of each stream
   const uint8_t* const side_;
   const int32_t* const order_;
 };

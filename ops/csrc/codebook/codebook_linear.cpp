@@ -262,6 +262,10 @@ class CodebookMatrix : public Matrix {
     }
   }
 
+  WeightStreams streams() const override {
+    return {codes_, Bits, layout_.stride, layout_.offset(layout_.panels)};
+  }
+
  private:
   InputTerms* terms(InputBlock x, int64_t chunk) const {
     return x.terms<InputTerms>(layout_.chunks()) + chunk * x.rows;

@@ -22,6 +22,12 @@ class PackedMatrix : public Matrix {
     weight_.multiply_range<Reader>(result, work, x.inputs<Input>(), x.rows, panel, range);
   }
 
+  WeightStreams streams() const override {
+    const int64_t first = weight_.panel_offset(0), end = weight_.panel_offset(weight_.panels());
+    return {reinterpret_cast<const uint8_t*>(&weight_) + first, Reader::kStreams, weight_.stride(),
+            end - first};
+  }
+
  private:
   const Packed& weight_;
 };

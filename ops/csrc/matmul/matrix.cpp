@@ -96,6 +96,7 @@ void apply_matrix(const Output& out, const Tensor& x, const Matrix& matrix, cons
           "linear: shapes do not agree");
   const Results results(out, bias, x.width());
   if (rows == 0) return;
+  NextWeight::last_used = matrix.streams();
 
   thread_local Scratch scratch;
   const RowBlocks<uint8_t> blocks(rows, matrix.row_bytes, scratch);

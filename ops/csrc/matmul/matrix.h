@@ -1,6 +1,7 @@
 // A weight matrix in any format, as linear layers and experts use it.
 #pragma once
 #include "matmul/row_blocks.h"
+#include "next_weight.h"
 
 // Up to kMostBlockRows rows of x, laid out once for use with every panel of a matrix.
 struct InputBlock {
@@ -32,6 +33,8 @@ class Matrix {
   // result[rows][kPanel] = x times a panel, over a range of chunks. `work` holds partial sums.
   virtual void multiply(MatrixView result, MatrixView work, InputBlock x, int64_t panel,
                         ChunkRange range) const = 0;
+  // Only for prefetching.
+  virtual WeightStreams streams() const { return {}; }
 };
 
 // out = x @ matrix.T + bias, on all threads. A bias of shape [0] means that there is none.

@@ -100,6 +100,11 @@ class IntegerMatrix : public Matrix {
       run(Int8Reader{streams});
   }
 
+  WeightStreams streams() const override {
+    return {weight_.codes, Int8Reader::kStreams, weight_.stride,
+            weight_.panels * weight_.panel_bytes};
+  }
+
  private:
   ChunkTerms* terms(InputBlock x, int64_t chunk) const {
     return x.terms<ChunkTerms>(weight_.chunks) + chunk * x.rows;

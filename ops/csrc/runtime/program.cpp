@@ -82,13 +82,18 @@ size_t run_next(std::span<Call> calls, int64_t tokens, std::span<const Tensor> i
     small++;
   const bool has_next = small < calls.size() && (small == 0 || takes_tokens(calls[small]));
   for (Call& call : calls.first(small + has_next)) bind(call, tokens, inputs);
-  const auto prefetch = [&](int64_t) { prefetch_small_operands(calls.subspan(small + has_next)); };
+  const auto later = calls.subspan(small + has_next);
+  const auto prefetch = [&](int64_t) { prefetch_small_operands(later); };
   const TaskRef aside(prefetch);
   const ScopedTask<kAside> scope(aside);
+  const auto product = std::ranges::find_if(later, [](auto& call) { return call.weight.start; });
+  const NextWeight next_weight(product == later.end() ? nullptr : &product->weight);
   if (small)
     run_fused(calls.first(small), has_next ? &calls[small] : nullptr, tokens);
   else
     calls[0].function->call(calls[0].arguments.data());
+  if (WeightStreams& own = calls[small + has_next - 1].weight; !own.start)
+    own = NextWeight::last_used;
   return small + has_next;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 #include <span>
 
+#include "next_weight.h"
 #include "registry.h"
 
 // What changes in an argument from step to step.
@@ -14,6 +15,7 @@ struct Call {
   const Function* function;
   std::vector<Argument> arguments;
   std::vector<Binding> bindings;
+  WeightStreams weight = {};                 // of a product, once it has run
   double seconds = 0, parallel_seconds = 0;  // while timing is on (threads.h)
 };
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <exception>
 
+#include "next_weight.h"
 #include "registry.h"
 #include "threads.h"
 
@@ -64,14 +65,18 @@ class Team {
     unfinished_.store(count, std::memory_order_relaxed);
     for (int thread = size - 1; thread >= 0; thread--)
       ranges_[thread].set(ceil_div(count * thread, size), ceil_div(count * (thread + 1), size));
+    next_weight_.store(NextWeight::posted, std::memory_order_release);
     if (const TaskRef* aside = std::exchange(ScopedTask<kAside>::current, nullptr)) (*aside)(0);
     work(omp_get_thread_num(), size);
     spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
   }
 
   void serve(int thread) {
-    while (true) {
-      spin_until([&] { return ranges_[thread].has_tasks() || is_dismissed_.load(); });
+    for (Prefetcher prefetcher(thread, ranges_.size());;) {
+      spin_until([&] {
+        if (ranges_[thread].has_tasks() || is_dismissed_.load()) return true;
+        return prefetcher.advance(next_weight_.load(std::memory_order_acquire)), false;
+      });
       if (is_dismissed_.load()) return;
       work(thread, std::min<int>(ranges_.size(), 1 + kMostVictims));
     }
@@ -104,6 +109,7 @@ class Team {
   std::vector<TaskRange> ranges_;
   std::atomic<bool> is_dismissed_ = false;
   alignas(64) const TaskRef* task_ = nullptr;
+  std::atomic<const WeightStreams*> next_weight_ = nullptr;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
 };
 
