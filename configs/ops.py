@@ -31,11 +31,6 @@ class OpConfig:
         """Whether what meets a bfloat16 weight or cache is rounded to bfloat16 first."""
         return self.isa.startswith(("avx512_bf16", "amx"))
 
-    @property
-    def attends_in_bytes(self) -> bool:
-        """Whether what meets an int8 cache is rounded to 8 bits. Elsewhere it has 16."""
-        return self.isa in ("avx_vnni", "avx512_vnni", "avx512_bf16")
-
     def enables(self, name: str, always: bool = False) -> bool:
         """`always` marks an op that only its own "-name" turns off."""
         if f"-{name}" in self.custom_ops:

@@ -45,7 +45,7 @@ class PagedAttention(CustomOp):
 
     @property
     def rounds_to_bytes(self) -> bool:
-        return self._ops.attends_in_bytes and self.cache.data.dtype == torch.int8
+        return self._ops.isa in self.cache.byte_levels
 
     @property
     def tolerance(self) -> float:

@@ -20,11 +20,6 @@ class Slots(NamedTuple):
     target: int = 0
     snapshots: Mapping[int, int] = {}  # by the number of tokens that the state has seen
 
-    def up_to(self, length: int) -> "Slots":
-        return self._replace(
-            snapshots={n: slot for n, slot in self.snapshots.items() if n <= length}
-        )
-
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence."""
@@ -61,7 +56,8 @@ def flat_arrays(chunks: Sequence[Chunk]) -> list[memoryview]:
     for own_ids, start, blocks, _, own_slots, text_length in chunks:
         snapshots += [-1] * len(own_ids)
         for seen, slot in own_slots.snapshots.items():
-            snapshots[len(token_ids) + seen - start - 1] = slot
+            if seen <= start + len(own_ids):  # a grammar may have cut a draft short
+                snapshots[len(token_ids) + seen - start - 1] = slot
         token_ids += own_ids
         positions += range(start, start + len(own_ids))
         lengths += [max(text_length, start + len(own_ids))] * len(own_ids)

@@ -30,7 +30,7 @@ class Biases:
     def __init__(
         self, logit_bias: Mapping[int, float], vocab_size: int, suppressed: Sequence[int] = ()
     ) -> None:
-        logit_bias = {**logit_bias, **dict.fromkeys(suppressed, NEVER)}
+        logit_bias = {**logit_bias, **{t: NEVER for t in suppressed if 0 <= t < vocab_size}}
         self.table = table_of([*logit_bias], [*logit_bias.values()])
         raised = [token for token, bias in logit_bias.items() if bias > 0]
         self.raised = bitmask(raised, vocab_size) if raised else None

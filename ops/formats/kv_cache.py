@@ -16,6 +16,7 @@ class KVCache:
 
     feature_step = 32  # the kernel reads this many features at a time
     scales = balance = torch.empty(0)  # only an int8 cache has these
+    byte_levels: tuple[str, ...] = ()  # on which what meets it is rounded to 8 bits
     window_table = torch.empty(0)  # behind a window: its own block for each number in a block table
 
     def __init__(self, spec: KVSpec, blocks: int, dtype: torch.dtype) -> None:

@@ -17,6 +17,7 @@ class Int8KVCache(KVCache):
     """Each key and value is divided by `balance`, rotated, and rounded with a scale of its own."""
 
     feature_step = ROTATION
+    byte_levels = "avx_vnni", "avx512_vnni", "avx512_bf16"  # elsewhere it has 16
 
     def __init__(self, spec: KVSpec, blocks: int, dtype: torch.dtype) -> None:
         super().__init__(spec, blocks, dtype)

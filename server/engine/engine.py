@@ -109,9 +109,8 @@ class Engine:
 
     def step(self) -> list[Event]:
         if self.speculator:
-            self.speculator.draft(self.scheduler.active())
-        if any(sequence.constraints for sequence in self.scheduler.running):
-            pause_for_grammars(self.scheduler.running)
+            self.speculator.draft()
+        pause_for_grammars(self.scheduler.running)
         started = time.monotonic()
         budget = self.budget_tuner.budget(any(seq.output_length for seq in self.scheduler.running))
         scheduled = self.scheduler.schedule(budget)

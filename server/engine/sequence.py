@@ -64,8 +64,7 @@ class SequenceState(Schedulable):
         allowed = self._allowed(draft) if positions.stop >= len(self.tokens) else []
         draft = draft[: max(0, len(allowed) - 1)]
         tokens = self.tokens[positions.start : positions.stop] + draft
-        slots = self.slots.up_to(positions.start + len(tokens)) if self.draft else self.slots
-        chunk = Chunk(tokens, positions.start, self.blocks, len(allowed), slots, len(self.tokens))
+        chunk = Chunk(tokens, positions[0], self.blocks, len(allowed), self.slots, len(self.tokens))
         return Job(chunk, self.sampler, draft, allowed)
 
     def _allowed(self, draft: list[int]) -> list[Bitmask | None]:

@@ -28,13 +28,10 @@ class RequestValidator:
         self.max_logprobs = self.vocab_size if settings.max_logprobs < 0 else settings.max_logprobs
         self.tokenizer = load_tokenizer(plan, settings)
         generation = read_generation_config(plan.source.generation_config(), settings, max_len)
-        self.sampling_defaults, self.max_new_tokens = generation.defaults, generation.max_new_tokens
-        ends = config.eos_token_ids + generation.eos_token_ids
+        self.sampling_defaults, self.max_new_tokens, ends, self._suppressed = generation
+        ends += config.eos_token_ids
         ends += eos_token_ids(self.tokenizer.spec.eos_token_id, "tokenizer_config.json")
         self.eos_token_ids = frozenset(end for end in ends if 0 <= end < self.vocab_size)
-        self._suppressed = [
-            token for token in generation.suppressed if 0 <= token < self.vocab_size
-        ]
         self._grammars = GrammarCompiler(
             self.tokenizer.backend, self.vocab_size, self.eos_token_ids, Semaphore(threads)
         )

@@ -10,7 +10,7 @@
 
 #if defined(CORELM_QUAD_DOT) && !defined(CORELM_SIGNED_BYTES) && !defined(CORELM_TILES)
 #include "attention/bytes.h"
-using Int8Products = ByteProducts;  // as OpConfig.attends_in_bytes says
+using Int8Products = ByteProducts;  // as Int8KVCache.byte_levels says
 #else
 using Int8Products = PanelProducts<int8_t>;
 #endif

@@ -114,9 +114,6 @@ class Scheduler(Generic[S]):
     def usage(self) -> float:
         return 1 - self.pool.free / self.pool.size
 
-    def active(self) -> list[S]:
-        return [s for s in self.running if not self.groups[s.owner].is_held]
-
     def schedule(self, budget: TokenBudget) -> dict[S, range]:
         """The positions that each sequence computes. Known ones count as computed from now on.
 

@@ -155,8 +155,10 @@ class Speculator:
         runner = _recorded(Runner(own))
         return ModelDrafter(runner, draft_cache, served.config.vocab_size, size, hints)
 
-    def draft(self, running: list[SequenceState]) -> None:
+    def draft(self) -> None:
         """Gives a draft, maybe an empty one, to each sequence that has got new tokens."""
+        groups = self._scheduler.groups
+        running = [s for s in self._scheduler.running if not groups[s.owner].is_held]
         started, due = time.perf_counter(), [s for s in running if s.unplanned]
         # During a prefill, the step's tokens are better spent on that.
         is_decoding = all(sequence.uncomputed == 1 for sequence in running)
