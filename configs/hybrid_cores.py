@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 
-Cpus = frozenset[int]
 # Threads take each other's tasks, so a slow core helps. But a kernel waits for its last task.
 LEAST_SPEED = 0.4  # as a share of the fastest core's
 FULL_CAPACITY = 1024  # Linux's scale
@@ -10,8 +9,8 @@ INTEL_SLOW_CAPACITY = 640  # of an E-core, where Linux states none
 
 
 def useful_cores(
-    cores: Iterable[Cpus], read: Callable[[str], str], intel_slow: Iterable[int]
-) -> list[Cpus]:
+    cores: Iterable[frozenset[int]], read: Callable[[str], str], intel_slow: Iterable[int]
+) -> list[frozenset[int]]:
     """The fast ones come first, since the first thread also runs the serial work.
 
     `read` gives a file's text, or "". Intel's low-power cores lie outside the shared cache,

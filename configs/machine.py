@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from corelm.configs.hybrid_cores import Cpus, useful_cores
+from corelm.configs.hybrid_cores import useful_cores
 
 MIB = 1 << 20
 # Past memory.high a process is not killed, but throttled to a crawl.
 MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 # What a cgroup cannot give back without swap, in version 2 and in version 1.
 HELD = (("anon", "shmem"), ("total_rss", "total_shmem"))
+Cpus = frozenset[int]
 
 
 def cpu_list(text: str) -> list[int]:
