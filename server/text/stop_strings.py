@@ -1,10 +1,12 @@
 """Finds stop strings in text that arrives in pieces."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from corelm.configs.sampling import SamplingParams
 
 HEADER_STARTS, HEADER_END = ("<|start|>", "<|channel|>"), "<|message|>"  # Harmony's
+HEADER = re.compile(r"(?:<\|\w+\|>[a-z]*| to(?:=[^\s<]*|\Z)| json| )*")
 
 
 class StopStrings:
@@ -13,8 +15,9 @@ class StopStrings:
     def __init__(
         self, stops: Sequence[str], params: SamplingParams, marks: Collection[str]
     ) -> None:
-        """If a parser reads a header's `marks`, it hides the words between them."""
-        self._has_headers, self._is_in_header = {*HEADER_STARTS, HEADER_END} <= {*marks}, False
+        """If a parser reads a header's `marks`, it hides them and the words between them."""
+        self._hidden = {*marks} if {*HEADER_STARTS, HEADER_END} <= {*marks} else set()
+        self._header = ""  # so far
         self._stops = stops
         self._includes_stop = params.include_stop_str_in_output
         self.held = ""
@@ -22,13 +25,9 @@ class StopStrings:
 
     def release(self, new_text: str) -> str:
         """The text that is now safe to send."""
-        if self._has_headers and (new_text.startswith("<|") or "\n" in new_text):
-            self._is_in_header |= new_text in HEADER_STARTS
-            self._is_in_header &= new_text != HEADER_END and "\n" not in new_text
-        elif self._is_in_header:
-            text, self.held = self.held + new_text, ""
-            return text
         text, stops = self.held + new_text, self._stops
+        if self._hidden and self._is_hidden(new_text):
+            stops = [stop for stop in stops if any(mark in stop for mark in self._hidden)]
         # The first to be completed wins, so the result does not depend on where tokens end.
         matches = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
         if matches:
@@ -38,3 +37,9 @@ class StopStrings:
         cut = next(open_starts, len(text))
         self.held = text[cut:]
         return text[:cut]
+
+    def _is_hidden(self, new_text: str) -> bool:
+        header = self._header + new_text
+        is_in_header = header.startswith(HEADER_STARTS) and bool(HEADER.fullmatch(header))
+        self._header = header if is_in_header and new_text != HEADER_END else ""
+        return is_in_header or new_text in self._hidden

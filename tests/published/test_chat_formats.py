@@ -255,6 +255,13 @@ def test_a_stop_string_does_not_match_a_hidden_header(model):
     assert reply == (model.thought, "It is ", [], "stop")
 
 
+@pytest.mark.parametrize("model", ["gpt-oss"], indirect=True)
+@pytest.mark.parametrize("header", ["<|channel|>final<|message|>", "<|channel|>final "])
+def test_a_stop_string_matches_no_part_of_a_harmony_mark(model, header):
+    with model.saying(f"{header}The end."):
+        assert model.chat(stop=["end", "start", "|"]) == ("Hmm", "The ", [], "stop")
+
+
 @pytest.mark.parametrize(
     ("name", "thought"),
     [("gemma4", "<|channel>thought\nSo"), ("ministral3 reasoning", "[THINK]So")],

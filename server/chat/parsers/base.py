@@ -18,6 +18,7 @@ from corelm.server.text.grammar import Grammar
 
 Mark = Callable[[str], str]  # gives the grammar of a mark
 FENCE = re.compile(r"(?m)^ *```+[^`\n]*$")
+SPACED_TICKS = re.compile(r"\s`+\Z")  # these open a span, even after a stray backtick
 BARE_FENCE = re.compile(r"\s*```\w*\s*")  # with which some models wrap a call that they mean
 
 
@@ -172,7 +173,8 @@ class OutputParser:
                 fences += len(FENCE.findall(passed))
             _, newline, line = reader.text(max(last_mark, self._mark_end)).rpartition("\n")
             ticks = (0 if newline else ticks) + len(re.findall("`+", line))
-            opens_span = line.endswith("`") and ticks % 2 and not FENCE.fullmatch(line)
+            may_open = line.endswith("`") if ticks % 2 else SPACED_TICKS.search(line)
+            opens_span = may_open and not FENCE.fullmatch(line)
             is_quoted = opens_span or (fences % 2 and not self.calls_made)
             last_mark = reader.at
             reader.at += len(mark)

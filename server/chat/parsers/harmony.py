@@ -17,6 +17,7 @@ from corelm.server.chat.parsers.reader import SPACE, Reading
 from corelm.server.chat.parsers.thought_marks import ThoughtMarks
 from corelm.server.schema import Json
 from corelm.server.text.grammar import Grammar, literal
+from corelm.server.text.stop_strings import HEADER
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 CONSTRAIN, CALL, RETURN = "<|constrain|>", "<|call|>", "<|return|>"
@@ -26,7 +27,6 @@ ANALYSIS, COMMENTARY, FINAL = (f"{CHANNEL}{name}" for name in ("analysis", "comm
 HARMONY_THOUGHT = ThoughtMarks(ANALYSIS + MESSAGE, END, TOKENS, may_recur=True)
 ENDS = (END, CALL, RETURN)
 NEXT_HEADERS = (ASSISTANT, FINAL + MESSAGE)  # these end a message that the model has left open
-HEADER = re.compile(r"(?:<\|\w+\|>[a-z]*| to(?:=[^\s<]*|\Z)| json| )*")
 RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 

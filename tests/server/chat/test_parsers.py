@@ -173,6 +173,8 @@ def test_arguments_are_mended(syntax, form, written, meant):
         'Write MARK{"name": "f", "arguments": {...}} or MARKf[ARGS]{...} to call.',
         'Write MARK{"name": "f", "arguments": {"a": your value}} to call.',
         'Write `MARK{"name": "f", "arguments": {}}` to call.',
+        'Press `` ` ``, then write `MARK{"name": "f", "arguments": {}}`',
+        'Use `a\nb` or `MARK{"name": "f", "arguments": {}}`',
         'Like so:\n```json\nMARK\n{"name": "f", "arguments": {}}\nMARK\n```\nShall I?',
         "Like so:\n```\n<function=NAME>\n<parameter=KEY>\nv\n</parameter>\n</function>\n```",
         '{"answer": "MARK<function=f></function></tool_call>"}',
