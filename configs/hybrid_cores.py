@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 
 # Threads take each other's tasks, so a slow core helps. But a kernel waits for its last task.
 LEAST_SPEED = 0.4  # as a share of the fastest core's
+FAST_SPEED = 0.9  # cores that differ by less keep their order, which is node by node
 FULL_CAPACITY = 1024  # Linux's scale
 INTEL_SLOW_CAPACITY = 640  # of an E-core, where Linux states none
 
@@ -25,4 +26,4 @@ def useful_cores(
     near = [core for core in speeds if has_cache[core]] or [*speeds]
     fastest = max(map(speeds.__getitem__, near), default=0)
     kept = (core for core in near if speeds[core] >= LEAST_SPEED * fastest)
-    return sorted(kept, key=lambda core: -speeds[core])
+    return sorted(kept, key=lambda core: speeds[core] < FAST_SPEED * fastest)

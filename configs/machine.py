@@ -49,8 +49,8 @@ class Machine:
         cores: dict[str | int, set[int]] = {}
         for cpu in (cpu for node in self.nodes() for cpu in sorted(node)):
             cores.setdefault(self.read(siblings.format(cpu)) or cpu, set()).add(cpu)
-        slow = cpu_list(self.read("sys/devices/cpu_atom/cpus"))
-        return useful_cores(map(frozenset, cores.values()), self.read, slow)
+        slow = ",".join(self.read(f"sys/devices/cpu_{kind}/cpus") for kind in ("atom", "lowpower"))
+        return useful_cores(map(frozenset, cores.values()), self.read, cpu_list(slow))
 
     def nodes(self) -> list[Cpus]:
         """Our CPUs on each NUMA node that has any."""

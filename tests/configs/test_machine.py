@@ -76,11 +76,26 @@ INTEL = PAIRED | {"sys/devices/cpu_atom/cpus": "0-3"}
     [
         (INTEL | each_cpu("cache/index3/size", dict.fromkeys(range(8), "24M")), [4, 6, 0, 1, 2, 3]),
         (INTEL | each_cpu("cache/index3/size", dict.fromkeys(range(2, 8), "24M")), [4, 6, 2, 3]),
+        (
+            PAIRED
+            | {"sys/devices/cpu_lowpower/cpus": "0-1", "sys/devices/cpu_atom/cpus": "2-3"}
+            | each_cpu("cache/index3/size", dict.fromkeys(range(2, 8), "24M")),
+            [4, 6, 2, 3],
+        ),
+        (each_cpu("cpu_capacity", dict(enumerate([1024, 1009] * 4))), [*range(8)]),
         ({"sys/devices/cpu_atom/cpus": "0-7"}, [*range(8)]),
         (each_cpu("cpu_capacity", dict(enumerate([300] * 4 + [800] * 3 + [1024]))), [7, 4, 5, 6]),
         (each_cpu("cpu_capacity", dict.fromkeys(range(8), 300)), [*range(8)]),
     ],
-    ids=["E-cores", "low-power cores", "only E-cores", "Arm with three kinds", "only little cores"],
+    ids=[
+        "E-cores",
+        "low-power cores",
+        "low-power cores apart",
+        "nearly alike",
+        "only E-cores",
+        "Arm with three kinds",
+        "only little cores",
+    ],
 )
 def test_fast_cores_come_first_and_the_slowest_are_left_out(machine, files, firsts):
     assert [min(core) for core in machine(files).cores()] == firsts
