@@ -11,6 +11,7 @@ from corelm.model.load.memory import NOTHING, Footprint
 from corelm.model.load.plan import depth_scale, plan_model
 from corelm.model.prepared.cache import PreparedCache
 from corelm.model.run.early import EarlyRunner
+from corelm.model.run.prefill_replay import replay_prefill
 from corelm.model.start import start_model
 from corelm.ops.runtime.threads import Team
 from corelm.server.engine.bounded_executor import BoundedExecutor
@@ -46,13 +47,13 @@ class Engine:
         planner = self.speculator.plan_model if self.speculator else plan_model
         plan = planner(settings, self.prepared, beside)
         self.team = Team(plan.kernels, threads)  # before any weight is packed
-        self.spare_bytes = plan.cache.spare_bytes
         self.untouched_bytes = plan.sizes.scratch - beside.scratch + plan.cache.kv_bytes
         self.validator = RequestValidator(plan, settings, threads.size)
         self.pooler = Pooler.of(plan, settings, self.validator)
         if self.speculator:
             self.speculator.check(self.validator.tokenizer)
         self.runner = (self.pooler.start if self.pooler else EarlyRunner)(start_model(plan))
+        self.spare_bytes = replay_prefill(self.runner.model, plan.cache.spare_bytes)
         step_tokens = settings.step_tokens(threads.size)
         self.scheduler = new_scheduler(plan, settings, step_tokens)
         self.scheduler.before_release = plan.kernels.drop_early_run

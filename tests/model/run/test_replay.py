@@ -5,6 +5,7 @@ import pytest
 from corelm import SamplingParams
 from corelm.model.families.qwen3 import Qwen3Attention
 from corelm.model.run.batch import Chunk
+from corelm.model.run.prefill_replay import LEAST_TOKENS, ReplayedStack
 from corelm.model.run.runner import Job
 from corelm.model.sampling.sampler import Sampler
 from corelm.ops.runtime.compiled_recording import CompiledRecording
@@ -30,7 +31,7 @@ def test_a_replay_has_the_bits_of_a_plain_run(deep, monkeypatch, enforce_eager):
         SamplingParams(max_tokens=n, seed=1, logprobs=2, ignore_eos=True) for n in (9, 40, 20)
     ]
     replayed, runner = llm.generate(prompts, params), llm._engine.runner
-    assert len(replayed_steps) > 30 and set(replayed_steps) == {1, 2, 3}
+    assert len(replayed_steps) > 30 and {n for n in replayed_steps if n < LEAST_TOKENS} == {1, 2, 3}
     # One recording has served every batch and context. Eager, it is one call.
     [(recording, _)] = runner.replayer.recordings.values()
     assert (len(recording.programs) == 1) == enforce_eager
@@ -50,6 +51,24 @@ def test_a_full_batch_is_replayed_with_fused_ops(deep, quantization, threads):
     assert llm._engine.runner.replayer.recordings
     llm._engine.runner.replayer = None
     assert [result.outputs for result in llm.generate(prompts, params)] == replayed
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_moe_text", "gpt_oss", "lfm3"])
+def test_a_long_step_is_replayed_if_memory_allows(tmp_path, monkeypatch, model_type):
+    llm = eager(write_tiny(tmp_path, model_type), enable_prefix_caching=False, threads=2)
+    model, results = llm._engine.runner.model, []
+    assert isinstance(model.stack, ReplayedStack)
+    prompts = [random_tokens(length) for length in (150, 33, 290)]
+    params = SamplingParams(max_tokens=3, seed=1, logprobs=2)
+    counts, replay = [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda *args: counts.append(args[1]) or replay(*args))
+    llm._engine.budget_tuner.work_per_second = 1e9
+    for most_bytes in (1 << 40, 1000):
+        model.stack = ReplayedStack(model, most_bytes)
+        results.append([result.outputs for result in llm.generate(prompts, params)])
+        assert (max(counts) >= LEAST_TOKENS) == (most_bytes > 1000)
+        counts.clear()
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("tokens", [1, 2])
