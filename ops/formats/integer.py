@@ -57,11 +57,12 @@ class IntegerWeight(Weight):
     @classmethod
     def from_bytes(cls, kernels: Any, stored: Bytes) -> "IntegerWeight":
         weight = cls(kernels, len(stored.bytes), 8, stored.balance)
-        for target, rows in (
-            (weight._codes_by_row(), stored.bytes),
-            (weight.scales.mT, stored.scales),
-        ):
-            target.copy_(pad(rows, (0, 0, 0, -len(rows) % PANEL)).view(target.shape))
+        codes, scales = (pad(x, (0, 0, 0, -len(x) % PANEL)) for x in (stored.bytes, stored.scales))
+        weight.scales.mT.copy_(scales.view(weight.scales.mT.shape))
+        # A stream at a time, so that each thread first writes the panels that it will read.
+        target = weight._codes_by_row()
+        for own, given in zip(target.unbind(3), codes.view(target.shape).unbind(3), strict=True):
+            own.copy_(given)
         return weight
 
     def to_bytes(self) -> Bytes:
