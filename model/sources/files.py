@@ -110,6 +110,14 @@ class ModelFiles:
 
         return list_files(self.name, self.revision, self.download_dir)
 
+    def peek(self, file: str) -> bytes:
+        """The start of a file that has yet to be downloaded, and else nothing."""
+        if self.is_local:
+            return b""
+        from corelm.model.sources.hub import first_bytes
+
+        return first_bytes(self.name, self.revision, self.download_dir, file)
+
     def fetch(self, file: str) -> Path:
         """Downloads only that."""
         if self.is_local:

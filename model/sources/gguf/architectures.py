@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from corelm.configs.errors import StartError
+from corelm.configs.nearest_model import nearest_advice
 from corelm.model.sources.gguf import derive, names
 from corelm.model.sources.gguf.settings import Config, Settings
 
@@ -90,3 +92,12 @@ ARCHITECTURES = {
     "qwen3moe": Architecture("qwen3_moe", EXPERT_KEYS, derive.qwen3_moe),
     "smollm3": Architecture("smollm3", {}, derive.smollm3, pairs_rows=True),
 }
+
+
+def find_architecture(name: str, place: object) -> Architecture:
+    if name not in ARCHITECTURES:
+        raise StartError(
+            f"{place} has the architecture {name[:64]!r}, which is not implemented. "
+            f"{nearest_advice(name)}, or a file of {', '.join(ARCHITECTURES)}"
+        )
+    return ARCHITECTURES[name]

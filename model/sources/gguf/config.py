@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gguf import PoolingType
 
 from corelm.configs.errors import StartError
-from corelm.model.sources.gguf.architectures import ARCHITECTURES
+from corelm.model.sources.gguf.architectures import find_architecture
 from corelm.model.sources.gguf.header import Header, Metadata, Stored, damaged
 from corelm.model.sources.gguf.layout import Layout
 from corelm.model.sources.gguf.settings import Config, Settings
@@ -47,11 +47,7 @@ def describe(path: Path, header: Header) -> Description:
     name, kind = header.metadata.get("general.architecture"), header.metadata.get("general.type")
     if kind not in (None, "model"):
         raise StartError(f"{path} holds no model: its general.type is {str(kind)[:64]!r}")
-    if not (architecture := ARCHITECTURES.get(str(name))):
-        raise StartError(
-            f"{path} has the architecture {str(name)[:64]!r}, which is not implemented: "
-            f"use one of {', '.join(ARCHITECTURES)}"
-        )
+    architecture = find_architecture(str(name), path)
     file = Settings(path, header, architecture.by_layer)
     pooling = file.count("pooling_type", 0)
     if pooling == PoolingType.RANK:

@@ -7,12 +7,15 @@ from pathlib import Path, PurePosixPath
 
 from corelm.configs.errors import StartError
 from corelm.model.sources.files import ModelFiles
+from corelm.model.sources.gguf.architectures import find_architecture
 from corelm.model.sources.gguf.header import MAGIC
 
 PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 TAGGED = re.compile(r"(.+):([\w./-]+)")
 NO_MODEL = re.compile(r"mmproj|imatrix\.gguf$|^(imatrix|mtp)[-_.]", re.IGNORECASE)
 TAG = re.compile(r"(UD-)?(?<![a-z0-9])([IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*)", re.IGNORECASE)
+# That key, the type of a string, its length in 8 bytes, and text. Writers put it first.
+ARCHITECTURE = re.compile(rb"(?s)general\.architecture\x08\0{3}(.)\0{7}(.{255})")
 DEFAULT_TAG = "Q4_K_M"
 
 
@@ -44,7 +47,10 @@ def find_parts(files: ModelFiles) -> list[Path]:
     is_path = files.is_local or (not tag and name.lower().endswith(".gguf"))
     if is_path and not files.path.is_dir():
         return [files.path.absolute().with_name(part) for part in _parts(files.path.name)]
-    return [files.fetch(part) for part in _parts(_choose(name, _models(files.names), tag))]
+    parts = _parts(_choose(name, _models(files.names), tag))
+    if stated := ARCHITECTURE.search(files.peek(parts[0])):
+        find_architecture(stated[2][: stated[1][0]].decode(errors="replace"), name)
+    return [*map(files.fetch, parts)]
 
 
 def _starts_as_gguf(path: Path) -> bool:

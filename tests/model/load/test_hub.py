@@ -15,6 +15,7 @@ from corelm.configs.errors import StartError
 from corelm.model.sources.files import ModelFiles
 from corelm.model.sources.safetensors import SafetensorsSource
 from tests.checkpoints import eager, edit_json
+from tests.ggufs import write_gguf
 from tests.servers import BIN, command_server, free_port
 
 COMMIT = "a" * 40
@@ -152,6 +153,13 @@ def test_a_refusal_needs_only_the_config(local_hub, tmp_path, changes, named):
     with pytest.raises(StartError, match=named):
         eager("some/model", download_dir=str(tmp_path / "hub"))
     assert [path.name for path in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
+
+
+def test_a_gguf_file_is_refused_by_its_first_bytes(local_hub, tmp_path):
+    write_gguf(local_hub.folder, local_hub.folder / "m-Q4_K_M.gguf", name="gemma2")
+    with pytest.raises(StartError, match=r"architecture 'gemma2'.*google/gemma-4"):
+        eager("some/model:Q4_K_M", download_dir=str(tmp_path / "hub"))
+    assert not [*tmp_path.glob("hub/*/blobs/*")]
 
 
 def test_offline_a_cache_needs_only_the_files_that_are_read(local_hub, tmp_path, monkeypatch):
