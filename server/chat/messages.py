@@ -109,13 +109,15 @@ class Message(Schema):
         """Parts of thinking go between `marks`. Without those, a reply's are left to `thought`."""
         if isinstance(self.content, str):
             return self.content or self.refusal or (placeholder("audio") if self.audio else "")
-        text, separator = "", ""
+        pieces, separator = [], ""
         for part in self.content:
             if part.type == "thinking" and marks:
-                text, separator = f"{text}{marks.open}{part.as_text()}{marks.close}", ""
+                pieces += [marks.open, part.as_text(), marks.close]
+                separator = ""
             elif part.type != "thinking" or self.role != "assistant":
-                text, separator = text + separator + part.as_text(), "\n"
-        return text
+                pieces += [separator, part.as_text()]
+                separator = "\n"
+        return "".join(pieces)
 
     def thought(self) -> str:
         parts = self.content if isinstance(self.content, list) and self.role == "assistant" else []
