@@ -137,18 +137,17 @@ class LooseJson:
                 self._put(escaped((yield from reader.take("\\\\", f"\\{quote[0]}", "\\"))))
             else:
                 escape = yield from self._escape(is_json=quote == '"')
-                # Python keeps a stray backslash, unless it starts a character's code.
-                is_stray = reader.at == self._written_to + 1
-                is_error = is_stray and (quote == '"' or (yield from reader.sees(*CODE_LENGTHS)))
-                if (
-                    is_error
-                    and not may_mend
-                    and (yield from self._has_control_escape(start, quote))
-                ):
-                    raise BrokenError
-                may_mend |= bool(is_error)
+                if not may_mend and (yield from self._is_bad_escape(quote)):
+                    if (yield from self._has_control_escape(start, quote)):
+                        raise BrokenError
+                    may_mend = True
                 self._put(escape)
         self._put('"')
+
+    def _is_bad_escape(self, quote: str) -> Reading[bool]:
+        """The one just read. Python allows a stray backslash, unless it starts a code."""
+        is_stray = self._reader.at == self._written_to + 1
+        return is_stray and (quote == '"' or bool((yield from self._reader.sees(*CODE_LENGTHS))))
 
     def _has_control_escape(self, start: int, quote: str) -> Reading[bool]:
         r"""Beside a stray backslash it has two meanings: "C:\Users\tom" may not hold a tab."""
