@@ -105,9 +105,9 @@ class ChatTemplate:
 
     def _with_open_turn(self, prompt: str, options: Json) -> str:
         """After a call with text beside it, Gemma 4's template ends the turn and opens no other."""
-        history = _unopened(prompt, self._thought) if self._thought else prompt
         if not (options["add_generation_prompt"] and self._end):
             return prompt
+        history = _unopened(prompt, self._thought) if self._thought else prompt
         if not history.rstrip().endswith(self._end):
             return prompt
         closed = self._probe([USER], None, **options | {"add_generation_prompt": False})
