@@ -24,6 +24,7 @@ from corelm.ops.formats.scanned_head import ScannedHead
 
 METHOD, VERSION = "corelm", 1
 STORED_BITS = (4, 5)
+CODE_PLANES = ("fifth_bits", "nibbles")  # the first that a matrix has tells its width
 
 
 class StoredSource(SafetensorsSource):
@@ -73,12 +74,12 @@ class StoredSource(SafetensorsSource):
         return tensor
 
     def format_of(self, name: str) -> Hashable:
-        kinds = (kind for kind in ("nibbles", "bytes") if f"{stem(name)}.{kind}" in self.types)
+        kinds = (kind for kind in (*CODE_PLANES, "bytes") if f"{stem(name)}.{kind}" in self.types)
         return next(kinds, super().format_of(name))
 
     def matrix(self, shapes: Shapes, kernels: Any) -> Matrix:
         kind = self.format_of(next(iter(shapes)))
-        if kind == "nibbles":
+        if kind in CODE_PLANES:
             parts = [self._codes(stem(name), *shape) for name, shape in shapes.items()]
             _require_equal("levels", shapes, [part.levels for part in parts])
             _require_equal("balance", shapes, [part.balance for part in parts])
