@@ -12,50 +12,56 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from corelm.model.quantize.products import product
 from corelm.model.quantize.statistics import InputMoment
 from corelm.ops.formats.codebook import Codes
 from corelm.ops.formats.codebook_rounding import (
-    CODEBOOKS,
     Codebook,
     chunk_scales,
     pack_codes,
     rotate_rows,
     stack_codes,
-    table_places,
 )
 from corelm.ops.formats.rounding import CHUNK, HADAMARD, ROTATION, weight_balance
 
-# The share by which each input's usual power is raised. A moment from few tokens shows correlations
-# that other text lacks, so the share grows with the number of inputs for each token.
-LEAST_DAMPING, DAMPING_PER_INPUT = 0.02, 0.4
+# The share by which each input's usual power is raised. A moment shows correlations that other text
+# lacks, and more of them the more inputs there are for each token.
+LEAST_DAMPING, DAMPING_PER_INPUT = 0.15, 1.6
 # Feedback deals with large inputs by itself, so the balance mostly evens out the weights' columns.
-BALANCE_POWER = 0.125
+BALANCE_POWER = 0.0625
 # Multiples of the scale that suits a chunk's size. A negative one mirrors the levels.
-TRIAL_SCALES = (0.94, -0.96, 0.98, -1.0, 1.02, -1.04, 1.07, -1.11)
+TRIAL_SCALES = torch.linspace(0.84, 1.22, 32) * torch.tensor([1, -1]).repeat(16)
+# The whole numbers that lose least of normal weights, given that choice of scales. They reach
+# further on one side, because a chunk can turn that side to its largest weight.
+CODEBOOKS = {
+    4: Codebook((-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 29), 11.55),
+    5: Codebook((-23, -20, -17, -15, -13, *range(-11, 13), 14, 16, 19), 7.2),
+}
 MOST_WEIGHTS = 1 << 23  # rounded at a time, which bounds the memory
 
 
 class Feedback(NamedTuple):
     """Of the rotated inputs, in the order of their rounding, reversed."""
 
+    balance: Tensor
     order: Tensor  # it keeps each chunk in its place
     matrix: Tensor  # L, scaled to a unit diagonal
     costs: Tensor  # of each input's squared error: the squares of L's own diagonal
 
 
-def round_with_feedback(kernels: Any, weight: Tensor, bits: int, inputs: InputMoment) -> Codes:
-    """It overwrites `inputs.moment`."""
-    balance = weight_balance(weight, inputs.usual_sizes, power=BALANCE_POWER)
-    feedback, codebook, parts = _feedback(inputs, balance), CODEBOOKS[bits], []
+def round_with_feedback(kernels: Any, weight: Tensor, bits: int, feedback: Feedback) -> Codes:
+    balance, order, codebook, parts = feedback.balance, feedback.order, CODEBOOKS[bits], []
     for rows in weight.split(max(1, MOST_WEIGHTS // weight.shape[1])):
-        columns = rotate_rows(kernels, rows, balance).T[feedback.order]
-        codes, scales = _round_columns(columns, feedback, codebook)
-        codes = codes[feedback.order.argsort()].T.contiguous()
-        parts.append(pack_codes(codes, scales.T.contiguous(), codebook, balance))
+        rotated = rotate_rows(kernels, rows, balance).gather(1, order.expand(len(rows), -1))
+        codes, scales = _round_rows(kernels, rotated, feedback, codebook)
+        codes = codes.gather(1, order.argsort().expand_as(codes))
+        parts.append(pack_codes(codes, scales, codebook, balance))
     return stack_codes(parts)
 
 
-def _feedback(inputs: InputMoment, balance: Tensor) -> Feedback:
+def feedback_for(weight: Tensor, inputs: InputMoment) -> Feedback:
+    """It overwrites `inputs.moment`."""
+    balance = weight_balance(weight, inputs.usual_sizes, power=BALANCE_POWER)
     moment, usual_powers = inputs.moment, (inputs.usual_sizes * balance).square()
     moment *= balance
     moment *= balance[:, None]
@@ -74,63 +80,26 @@ def _feedback(inputs: InputMoment, balance: Tensor) -> Feedback:
     torch.index_select(factor, 1, order, out=moment)
     torch.linalg.cholesky(moment, out=factor.T)
     diagonal = factor.diagonal().clone()
-    return Feedback(order, factor.T.div_(diagonal), diagonal.square())
+    return Feedback(balance, order, factor.T.div_(diagonal), diagonal.square())
 
 
-def _round_columns(
-    columns: Tensor, feedback: Feedback, codebook: Codebook
+def _round_rows(
+    kernels: Any, rows: Tensor, feedback: Feedback, codebook: Codebook
 ) -> tuple[Tensor, Tensor]:
-    """From a transposed weight, [inputs, outputs], to codes and scales [chunks, outputs]."""
-    targets = columns.clone()
-    codes: list[Tensor] = []
-    scales: list[Tensor] = []
-    for start in reversed(range(0, len(columns), CHUNK)):
-        chunk = slice(start, start + CHUNK)
-        trials = ChunkTrials(columns[chunk], targets[chunk], codebook)
-        trials.solve(feedback.matrix[chunk, chunk], 0, len(trials.codes))
-        best_codes, best_scales, errors = trials.best(feedback.costs[chunk])
-        targets[:start].addmm_(feedback.matrix[chunk, :start].T, errors)
-        codes.insert(0, best_codes)
-        scales.insert(0, best_scales)
-    return torch.cat(codes), torch.stack(scales)
-
-
-class ChunkTrials:
-    """Rounds a chunk at every trial scale at once. Its tensors are [inputs, trials * outputs]."""
-
-    def __init__(self, columns: Tensor, targets: Tensor, codebook: Codebook) -> None:
-        usual = chunk_scales(targets.T, codebook.deviation).float()[:, 0]
-        self.scales = torch.cat([usual * factor for factor in TRIAL_SCALES]).bfloat16().float()
-        self.inverses = self.scales.reciprocal().nan_to_num(0, 0, 0)
-        # A column of `errors` holds the weight until it is rounded, and one of `targets` then
-        # holds how far the target was missed.
-        self.errors, self.targets = (x.repeat(1, len(TRIAL_SCALES)) for x in (columns, targets))
-        self.codes = torch.empty(self.errors.shape, dtype=torch.uint8)
-        self.nearest = codebook.nearest()
-        self.nearest_levels = torch.tensor(codebook.levels).float()[self.nearest.long()]
-
-    def solve(self, feedback: Tensor, start: int, end: int) -> None:
-        """By halves, so that nearly all the arithmetic is in large matrix products."""
-        if end - start == 1:
-            self._round(start)
-            return
-        middle = (start + end) // 2
-        self.solve(feedback, middle, end)
-        self.targets[start:middle].addmm_(
-            feedback[middle:end, start:middle].T, self.errors[middle:end]
-        )
-        self.solve(feedback, start, middle)
-
-    def best(self, costs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The codes, scale and errors of each output's best trial."""
-        losses = (costs @ self.targets.square_()).view(len(TRIAL_SCALES), -1)
-        outputs = losses.shape[1]
-        kept = losses.argmin(dim=0) * outputs + torch.arange(outputs)
-        return self.codes[:, kept], self.scales[kept].bfloat16(), self.errors[:, kept]
-
-    def _round(self, column: int) -> None:
-        places = table_places(self.targets[column] * self.inverses)
-        torch.index_select(self.nearest, 0, places, out=self.codes[column])
-        rounded = self.nearest_levels.index_select(0, places).mul_(self.scales)
-        self.errors[column] -= rounded
-        self.targets[column] -= rounded
+    """From rotated rows, in the order of `feedback`, to their codes and their chunks' scales."""
+    nearest, errors, codes, scales = codebook.nearest(), torch.empty_like(rows), [], []
+    levels = torch.tensor(codebook.levels).float()[nearest.long()]
+    for start in reversed(range(0, rows.shape[1], CHUNK)):
+        chunk, done = slice(start, start + CHUNK), slice(start + CHUNK, None)
+        targets = weights = rows[:, chunk].contiguous()
+        if len(factors := feedback.matrix[done, chunk]):
+            targets = weights + product(kernels, errors[:, done], factors.T)
+        trials = (chunk_scales(targets, codebook.deviation) * TRIAL_SCALES).bfloat16().float()
+        within = feedback.matrix[chunk, chunk].unflatten(1, (-1, 4)).transpose(0, 1).contiguous()
+        codes.append(torch.empty(weights.shape, dtype=torch.uint8))
+        scales.append(torch.empty(len(rows)))
+        results = codes[-1], (own_errors := torch.empty_like(weights)), scales[-1]
+        rule = within, feedback.costs[chunk], nearest, levels
+        kernels.round_chunk(*results, weights, targets, trials, *rule)
+        errors[:, chunk] = own_errors
+    return torch.cat(codes[::-1], dim=1), torch.stack(scales[::-1], dim=1).bfloat16()

@@ -26,4 +26,4 @@ class RoutedInputs:
         inputs = x, self.op.activate(x @ unquantized(gate_up).float().T, expert)
         for rows in inputs:
             rows[own:] *= BORROWED_SIZE
-        return [MomentSum(rows.shape[1]).add(rows).finish() for rows in inputs]
+        return [MomentSum(self.op.kernels, rows.shape[1]).add(rows).finish() for rows in inputs]

@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from corelm.model.quantize.products import product
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.experts import Experts
 from corelm.ops.formats.rounding import LEAST_SIZE, balance
 from corelm.ops.linear import Linear
 
-BAND = 512  # rows of a moment that one product adds to
+BAND = 512  # columns of a moment that one product adds to
 # A sequence's first token has activations thousands of times the usual. A model whose rounding
 # ignored them would be ruined, but at full size they would drown all else. Both limits are
 # multiples of the median length of a token's input.
 MOST_LENGTH, MOST_USUAL_LENGTH = 100, 8
+FIRST_TOKEN_SIZE = 10  # it counts as this much larger, since every later token attends to it
 
 
 class InputMoment(NamedTuple):
@@ -26,19 +28,25 @@ class InputMoment(NamedTuple):
 
 
 class MomentSum:
-    def __init__(self, inputs: int) -> None:
+    def __init__(self, kernels: Any, inputs: int) -> None:
+        self._kernels = kernels
         self._products = torch.zeros(inputs, inputs)  # the upper half of the sum of x xᵀ
         self._usual_squares, self._tokens = torch.zeros(inputs), 0
 
-    def add(self, x: Tensor) -> "MomentSum":
+    def add(self, x: Tensor, sizes: Tensor | float = 1) -> "MomentSum":
+        """Each row counts as `sizes` times as large."""
         lengths = x.norm(dim=1) + LEAST_SIZE
         lengths /= lengths.median()
         self._usual_squares += (lengths <= MOST_USUAL_LENGTH).float() @ x.square()
         self._tokens += len(x)
-        x = x * (MOST_LENGTH / lengths).clamp(max=1)[:, None]
-        for start in range(0, x.shape[1], BAND):
-            band = self._products[start : start + BAND, start:]
-            band.addmm_(x[:, start : start + BAND].T, x[:, start:])
+        x = x * (MOST_LENGTH / lengths).clamp(max=sizes)[:, None]
+        # Both factors have the same bits, so their product stays positive semidefinite.
+        features = x.bfloat16().T.contiguous()
+        widened = features.float()
+        for start in range(0, len(features), BAND):
+            end = start + BAND
+            band = product(self._kernels, widened[:end], features[start:end])
+            self._products[:end, start:end] += band
         return self
 
     def finish(self) -> InputMoment:
@@ -50,7 +58,7 @@ class MomentSum:
 
 
 class InputStatistics:
-    """`observe` is for `intercept_ops`."""
+    """`observe` is for `TextStream.advance`."""
 
     def __init__(self) -> None:
         self.tokens: Counter[CustomOp] = Counter()
@@ -58,10 +66,11 @@ class InputStatistics:
         self._routed: dict[Experts, list[tuple[Tensor, ...]]] = {}
         self._squares: dict[PagedAttention, Tensor] = {}  # [query, key, value][kv_heads, head_size]
 
-    def observe(self, op: CustomOp, *args: Any) -> Any:
+    def observe(self, positions: Tensor, op: CustomOp, *args: Any) -> Any:
         self.tokens[op] += len(args[0])
         if isinstance(op, Linear) and op.may_be_quantized:
-            self._sums[op] = (self._sums.get(op) or MomentSum(op.inputs)).add(args[0])
+            own = self._sums.get(op) or MomentSum(op.kernels, op.inputs)
+            self._sums[op] = own.add(args[0], torch.where(positions == 0, FIRST_TOKEN_SIZE, 1.0))
         elif isinstance(op, Experts):
             self._routed.setdefault(op, []).append(args[:2])
         elif isinstance(op, PagedAttention) and op.cache_spec:

@@ -1,7 +1,11 @@
 """Carries texts through a model one layer at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from copy import copy
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,15 +15,17 @@ from corelm.model.layers import CausalLM, LayerStack, Stream
 from corelm.model.load.memory import CachePlan
 from corelm.model.run.batch import Chunk, Slots, flatten
 from corelm.ops.attention_variants import ReusingAttention, SharingAttention
+from corelm.ops.custom_op import intercept_ops
 from corelm.ops.formats.kv_cache import KVCache
 from corelm.ops.layer import Layer
 from corelm.ops.layout import BatchLayout
 
+Texts = Sequence[Sequence[int]]
 BATCH_TOKENS = 1024
 LOGIT_ROWS = 32  # whole rows of logits are large
 
 
-def cache_for(texts: Sequence[Sequence[int]]) -> CachePlan:
+def cache_for(texts: Texts) -> CachePlan:
     """Room for one batch."""
     longest = max(map(len, texts))
     sequences = max(1, BATCH_TOKENS // longest)
@@ -41,7 +47,7 @@ class _GivenStream(LayerStack):
 class TextStream:
     """The residual stream of some texts, starting from the model's embeddings."""
 
-    def __init__(self, model: CausalLM, texts: Sequence[Sequence[int]], cache: CachePlan) -> None:
+    def __init__(self, model: CausalLM, texts: Texts, cache: CachePlan) -> None:
         self.batches: list[tuple[Tensor, BatchLayout, Tensor]] = []
         self.streams: list[Tensor] = []
         self._layouts: list[BatchLayout] = []  # as the model hands them to its layers
@@ -58,8 +64,11 @@ class TextStream:
             self.streams.append(given.input)
             self._layouts.append(given.layout)
 
-    def advance(self, layer: Layer) -> None:
-        """Batches take turns at a cache, so one that later layers read is copied and put back."""
+    def advance(self, layer: Layer, observer: Callable[..., Any] | None = None) -> None:
+        """Every call `op(*args)` becomes `observer(positions, op, *args)`.
+
+        Batches take turns at a cache, so one that later layers read is copied and put back.
+        """
         read = [op.cache for op in layer.walk() if isinstance(op, ReusingAttention)]
         written = [op.cache for op in layer.walk() if isinstance(op, SharingAttention)]
         for batch, (stream, layout) in enumerate(zip(self.streams, self._layouts, strict=True)):
@@ -67,14 +76,27 @@ class TextStream:
                 data, scales = self._shared[batch, cache]
                 cache.data.copy_(data)
                 cache.scales.copy_(scales)
-            x, residual = layer(stream, torch.zeros_like(stream), layout)
+            with intercept_ops(partial(observer, layout.positions)) if observer else nullcontext():
+                x, residual = layer(stream, torch.zeros_like(stream), layout)
             torch.add(x, residual, out=stream)
             self._shared |= {
                 (batch, own): [own.data.clone(), own.scales.clone()] for own in written
             }
 
-    def hidden_states(self, model: CausalLM) -> Iterator[Tensor]:
-        """For the head, once the stream has been through every layer."""
+    def branch(self) -> "TextStream":
+        """A copy that goes its own way."""
+        branch = copy(self)
+        branch.streams, branch._shared = [x.clone() for x in self.streams], dict(self._shared)
+        return branch
+
+    def magnify(self, exact: "TextStream", factor: float) -> None:
+        """Multiplies its difference from `exact`."""
+        for stream, origin in zip(self.streams, exact.streams, strict=True):
+            stream.lerp_(origin, 1 - factor)
+
+    def hidden_states(self, model: CausalLM) -> list[Tensor]:
+        """For the head, a few rows at a time. They take the place of the finished stream."""
         for stream, batch in zip(self.streams, self.batches, strict=True):
             model.stack = _GivenStream(stream)
-            yield from model(*batch).split(LOGIT_ROWS)
+            stream.copy_(model(*batch))
+        return [rows for stream in self.streams for rows in stream.split(LOGIT_ROWS)]

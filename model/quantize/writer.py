@@ -14,7 +14,7 @@ from torch import Tensor
 
 from corelm.configs.errors import StartError, first_line
 from corelm.configs.machine import MIB
-from corelm.model.sources.base import Source
+from corelm.model.sources.base import Shapes, Source
 from corelm.model.sources.files import CONFIG_FILES, TOKENIZER_FILES, VOCABULARY_FILES
 from corelm.model.sources.stored import METHOD, VERSION, checksum, checksum_of_all, stem
 from corelm.ops.formats.codebook import Codes
@@ -48,6 +48,13 @@ class CheckpointWriter:
         for key, tensor in codes._asdict().items():
             if tensor.numel():
                 self.add(f"{stem(name)}.{key}", tensor)
+
+    def add_stacked(self, shapes: Shapes, codes: Codes | Bytes) -> None:
+        """`shapes` names the checkpoint's matrices whose rows `codes` stacks."""
+        first = 0
+        for name, (outputs, _) in shapes.items():
+            self.add_matrix(name, codes.select(slice(first, first + outputs)))
+            first += outputs
 
     def add_table(self, name: str, table: ScannedHead) -> None:
         self.add_matrix(name, table.scan.codes)

@@ -15,7 +15,7 @@ from corelm.server.cli.flags import Parser, engine_config, parse_flags
 
 ENGINE_FLAGS = ("revision", "download_dir", "dtype", "isa", "threads", "seed")
 SETTINGS = ("int4", "int5")
-DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS = 16384, 1024, 1 << 20
+DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS = 32768, 1024, 1 << 20
 
 
 def main(argv: Sequence[str]) -> None:
@@ -33,6 +33,7 @@ def main(argv: Sequence[str]) -> None:
 
     from corelm.model.load.plan import plan_model
     from corelm.model.quantize.convert import quantize_checkpoint, require_memory
+    from corelm.model.quantize.divergence import measure_divergence
     from corelm.model.quantize.writer import new_checkpoint
     from corelm.ops.runtime.memory import release_freed_memory
     from corelm.server.engine import calibration_text
@@ -57,10 +58,12 @@ def main(argv: Sequence[str]) -> None:
         if flags.save_text:
             flags.save_text.write_text("\n".join(map(tokenizer.decode, calibration)), "utf-8")
         bits = QUANTIZATIONS[flags.quantization].bits
-        divergence = quantize_checkpoint(plan, bits, calibration, held_out, writer)
+        quantize_checkpoint(plan, bits, calibration, held_out, writer)
         if tokenizer.folder.is_file():  # it has no files of its own to copy
             load_pretrained(tokenizer.folder).save_pretrained(writer.folder)
         writer.finish(plan.source, bits)
+        stored = replace(settings, model=str(writer.folder), revision=None, max_model_len=1)
+        divergence = measure_divergence(plan, plan_model(stored), held_out)
     print(f"Wrote {folder}: {writer.total_bytes / MIB:.1f} MiB of weights in {flags.quantization}.")
     print(
         f"Mean KL from the unquantized model: {divergence:.3g}, "

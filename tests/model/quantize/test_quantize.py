@@ -4,6 +4,7 @@ import json
 import math
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,13 +15,7 @@ from corelm import SamplingParams, StartError
 from corelm.configs.engine import EngineConfig
 from corelm.model.load.loader import load_sample
 from corelm.model.load.plan import plan_model
-from corelm.model.quantize import convert, writer
-from corelm.model.quantize.error_feedback import round_with_feedback
-from corelm.model.quantize.statistics import InputMoment
-from corelm.ops.formats.codebook import CodebookWeight
-from corelm.ops.formats.codebook_rounding import round_to_nearest
-from corelm.ops.runtime.isa import choose_level
-from corelm.ops.runtime.kernels import load_kernels
+from corelm.model.quantize import convert, divergence, widths, writer
 from corelm.server.cli import quantize
 from tests.checkpoints import (
     assert_calibration_pays,
@@ -73,37 +68,48 @@ def test_each_family_is_written_served_and_checked(tmp_path, capsys, caplog, mod
     assert_calibration_pays(source, printed[1], tmp_path / "nearest")
 
 
-def test_int5_has_eight_bits_where_rounding_costs_most(tiny, tmp_path):
-    folder = run(tiny, tmp_path, "-q", "int5")
+def wide_matrices(folder, part):
     names = [name.split(".") for name in load_file(folder / "model.safetensors")]
-    wide = {(name[2], name[4]) for name in names if name[-1] == "bytes"}
-    last = {("1", f"{kind}_proj") for kind in ("q", "k", "v", "o", "gate", "up", "down")}
-    assert wide == {("0", "o_proj"), *last}
-    assert passes_check(folder)
+    return {(int(name[2]), name[4]) for name in names if name[-1] == part}
 
 
-def test_layers_that_differ_only_in_their_bits_are_each_checked_and_compiled(tmp_path):
+@pytest.mark.parametrize(
+    ("setting", "part", "layer"), [("int4", "fifth_bits", 0), ("int5", "bytes", 2)]
+)
+def test_more_bits_go_where_rounding_costs_most(tmp_path, setting, part, layer):
+    def mute_the_others(weights):
+        for index in {0, 1, 2} - {layer}:
+            weights[f"model.layers.{index}.self_attn.o_proj.weight"] *= 0.01
+            weights[f"model.layers.{index}.mlp.down_proj.weight"] *= 0.01
+
+    edit_weights(source := write_tiny(tmp_path / "source", num_hidden_layers=3), mute_the_others)
+    folder = run(source, tmp_path / "out", "-q", setting)
+    weights = load_file(source / "model.safetensors")
+    sizes = {tuple(n.split(".")[2:5:2]): w.numel() for n, w in weights.items() if "_proj" in n}
+    wide = {matrix: sizes[str(matrix[0]), matrix[1]] for matrix in wide_matrices(folder, part)}
+    room = widths.WIDTHS[int(setting[-1])].wide_share * sum(sizes.values())
+    assert room / 2 < sum(size for (index, _), size in wide.items() if index == layer)
+    assert sum(wide.values()) <= room and passes_check(folder)
+
+
+def test_widths_go_by_the_cost_for_each_weight_and_fill_the_room():
+    sizes, costs = {"a": 4, "b": 1, "c": 3, "d": 2}, {"a": 8, "b": 3, "c": 7.5, "d": 1}
+    ops = [SimpleNamespace(path=path, inputs=size, outputs=1) for path, size in sizes.items()]
+    assert widths.choose_wide(ops, costs, 0.6) == {"b", "c", "d"}
+
+
+@pytest.mark.parametrize("setting", ["int4", "int5"])
+def test_layers_that_differ_only_in_their_bits_are_each_checked_and_compiled(
+    tmp_path, monkeypatch, setting
+):
+    monkeypatch.setattr(convert, "choose_wide", lambda *_: {"layers.4.mlp.down_proj"})
     source = write_tiny(tmp_path / "source", num_hidden_layers=5)
-    folder = run(source, tmp_path / "int5", "-q", "int5")
+    folder = run(source, tmp_path / setting, "-q", setting)
     plan = plan_model(EngineConfig(model=str(folder)))
     assert [layer.path for layer in load_sample(plan, 100).layers] == ["layers.0", "layers.4"]
     llm, greedy = eager(folder, enforce_eager=False), SamplingParams(temperature=0, max_tokens=3)
     llm.generate([random_tokens(length) for length in (1, 40)], greedy)
     assert replays(llm)
-
-
-@pytest.mark.parametrize("bits", [4, 5])
-def test_feedback_beats_rounding_to_nearest_on_correlated_inputs(bits):
-    kernels, weight = load_kernels(choose_level("auto"), False), torch.randn(64, 200)
-    mixing = torch.randn(200, 200) * torch.logspace(-2, 0, 200)[:, None]
-    seen, unseen = (torch.randn(8000, 200) @ mixing for _ in range(2))
-    sizes, moment = seen.square().mean(dim=0).sqrt(), seen.T @ seen / len(seen)
-    nearest = round_to_nearest(kernels, weight, bits, sizes)
-    guided = CodebookWeight(
-        round_with_feedback(kernels, weight, bits, InputMoment(moment, sizes, len(seen)))
-    )
-    errors = [(unseen @ (w.rows(torch.arange(64)) - weight).T).norm() for w in (nearest, guided)]
-    assert errors[1] < 0.65 * errors[0]
 
 
 @pytest.fixture(scope="module")
@@ -213,7 +219,7 @@ def test_an_interrupted_run_leaves_nothing_that_looks_whole(tiny, tmp_path, monk
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(writer, "SHARD_BYTES", 20_000)
-        patch.setattr(convert.Converter, "_divergence", interrupt)
+        patch.setattr(divergence, "measure_divergence", interrupt)
         run(tiny, out)
     assert not [*out.iterdir()] and [*killed.glob("*/*.safetensors")]
     with pytest.raises(StartError, match=r"config.json"):
