@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 import torch
@@ -13,13 +14,18 @@ from corelm.model.check.at_start import sound_ops
 from corelm.model.load.plan import ModelPlan
 from corelm.model.quantize.layerwise import LayerwiseModel
 from corelm.model.quantize.streams import Texts, TextStream, cache_for
+from corelm.model.sources import source_of
+from corelm.model.sources.files import ModelFiles
 from corelm.ops.capped_head import CappedHead
 from corelm.ops.vocabulary import VocabHead
 
 
 @torch.inference_mode()
-def measure_divergence(original: ModelPlan, stored: ModelPlan, texts: Texts) -> float:
-    """The mean KL."""
+def measure_divergence(original: ModelPlan, folder: Path, texts: Texts) -> float:
+    """The mean KL. `original` is planned for the quantization that `folder` holds."""
+    original, source = replace(original, quantization=None), source_of(ModelFiles(str(folder)))
+    source.open(())
+    stored = replace(original, source=source)  # a new plan would need memory for all its layers
     expected, exact_head = _run(original, texts, "Running the original")
     actual, head = _run(stored, texts, "Running the checkpoint")
     head.load(head.weight.as_head(head.kernels) if head.uses_kernel else head.weight)

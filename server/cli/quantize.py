@@ -35,6 +35,7 @@ def main(argv: Sequence[str]) -> None:
     from corelm.model.quantize.convert import quantize_checkpoint, require_memory
     from corelm.model.quantize.divergence import measure_divergence
     from corelm.model.quantize.writer import new_checkpoint
+    from corelm.model.sources import find_source
     from corelm.ops.runtime.memory import release_freed_memory
     from corelm.server.engine import calibration_text
     from corelm.server.text.pretrained import load_pretrained
@@ -42,9 +43,9 @@ def main(argv: Sequence[str]) -> None:
 
     logging.getLogger("corelm").setLevel(logging.WARNING)  # the rest is about serving
     torch.set_num_threads(settings.threads or Machine().threads())
-    plan = plan_model(replace(settings, max_model_len=1))  # the texts will size the cache
-    if plan.source.quantization:
+    if find_source(settings).quantization:
         raise StartError(f"{settings.model} is quantized already: start from the original")
+    plan = plan_model(replace(settings, max_model_len=1))  # the texts will size the cache
     require_memory(plan, flags.tokens)
     tokenizer = load_tokenizer(plan, settings)
     with new_checkpoint(folder) as writer:
@@ -55,19 +56,18 @@ def main(argv: Sequence[str]) -> None:
         else:
             texts = calibration_text.read_texts(flags.text, plan, tokenizer, flags.tokens)
         calibration, held_out = calibration_text.split_texts(texts)
-        if flags.save_text:
-            flags.save_text.write_text("\n".join(map(tokenizer.decode, calibration)), "utf-8")
         bits = QUANTIZATIONS[flags.quantization].bits
         quantize_checkpoint(plan, bits, calibration, held_out, writer)
         if tokenizer.folder.is_file():  # it has no files of its own to copy
             load_pretrained(tokenizer.folder).save_pretrained(writer.folder)
         writer.finish(plan.source, bits)
-        stored = replace(settings, model=str(writer.folder), revision=None, max_model_len=1)
-        divergence = measure_divergence(plan, plan_model(stored), held_out)
+        divergence = measure_divergence(plan, writer.folder, held_out)
+    if flags.save_text:
+        flags.save_text.write_text("\n".join(map(tokenizer.decode, calibration)), "utf-8")
     print(f"Wrote {folder}: {writer.total_bytes / MIB:.1f} MiB of weights in {flags.quantization}.")
     print(
         f"Mean KL from the unquantized model: {divergence:.3g}, "
-        f"on {sum(map(len, held_out))} tokens that took no part in calibration."
+        f"on {sum(map(len, held_out))} held-out tokens."
     )
 
 
