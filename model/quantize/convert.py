@@ -12,7 +12,7 @@ from corelm.configs.errors import StartError
 from corelm.configs.machine import MIB, Machine
 from corelm.model.check.at_start import sound_ops
 from corelm.model.load.experts import read_expert
-from corelm.model.load.memory import FIXED_SCRATCH_BYTES
+from corelm.model.load.memory import FIXED_SCRATCH_BYTES, count_parameters
 from corelm.model.load.plan import ModelPlan
 from corelm.model.load.quantizing import Quantizer, unquantized
 from corelm.model.quantize.candidates import Candidates, quantized_linears
@@ -23,9 +23,9 @@ from corelm.model.quantize.statistics import InputMoment, InputStatistics
 from corelm.model.quantize.streams import Texts, TextStream, cache_for
 from corelm.model.quantize.widths import (
     PROBE_LENGTH,
-    PROBE_TEXTS,
     WIDTHS,
     choose_wide,
+    probe_count,
     rounding_costs,
 )
 from corelm.model.quantize.writer import CheckpointWriter
@@ -64,20 +64,23 @@ def quantize_checkpoint(
 
 
 def require_memory(plan: ModelPlan, tokens: int) -> None:
-    """For the texts' residual stream, and for a layer with its moments and a Cholesky factor.
-    After those, for the branches that choose the widths."""
-    most, stream, model = 0, 4 * tokens * plan.config.hidden_size, plan.declare()
-    layers = model.distinct_layers()
+    """Calibration holds the texts' residual stream, and a layer with its moments and a Cholesky
+    factor. The choice of widths then holds a layer and a branch for each matrix."""
+    model, row = plan.declare(), 4 * plan.config.hidden_size
+    layers, stream = model.distinct_layers(), tokens * row
     beside = 4 * tokens * math.prod(getattr(layers[0], "token_input_shape", [0]))
+    most = largest = 0
     for layer in layers:
         moments = sum(op.inputs**2 for op in layer.walk() if isinstance(op, Linear))
         experts = sum(op.sparse_weights for op in layer.walk()) * plan.dtype.itemsize
         most = max(most, 8 * moments + (experts and experts + 2 * stream))
-    branch = 4 * PROBE_TEXTS * PROBE_LENGTH * plan.config.hidden_size
-    branches = branch * len(quantized_linears(*model.layers))
-    needed = max(most + (stream + beside) * 5 // 4, branches) + FIXED_SCRATCH_BYTES
-    if (missing := needed - Machine().free_memory()) > 0:
-        raise StartError(f"lower --tokens, or allow {math.ceil(missing / MIB)} MiB more memory")
+        largest = max(largest, count_parameters(layer) * plan.dtype.itemsize)
+    branch = probe_count(len(model.layers)) * PROBE_LENGTH * row
+    choosing = largest + branch * len(quantized_linears(*model.layers))
+    calibrating, free = most + (stream + beside) * 5 // 4, Machine().free_memory()
+    if (missing := max(calibrating, choosing) + FIXED_SCRATCH_BYTES - free) > 0:
+        other_way = ", or lower --tokens" if choosing + FIXED_SCRATCH_BYTES <= free else ""
+        raise StartError(f"allow {math.ceil(missing / MIB)} MiB more memory{other_way}")
 
 
 class Converter:
@@ -114,7 +117,7 @@ class Converter:
         for op in layer.walk():
             if isinstance(op, Linear) and op.may_be_quantized:
                 del op.weight
-                widths = WIDTHS[self.bits][:2]
+                widths = WIDTHS[self.bits].narrow, WIDTHS[self.bits].wide
                 rounded = _round(op, originals.pop(op), statistics.take_moment(op), *widths)
                 for bits, codes in zip(widths, rounded, strict=True):
                     self.candidates.add(op, bits, codes)

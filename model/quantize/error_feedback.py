@@ -33,7 +33,7 @@ BALANCE_POWER = 0.0625
 TRIAL_SCALES = torch.linspace(0.84, 1.22, 32) * torch.tensor([1, -1]).repeat(16)
 # The whole numbers that lose least of normal weights, given that choice of scales. They reach
 # further on one side, because a chunk can turn that side to its largest weight.
-CODEBOOKS = {
+TRIAL_CODEBOOKS = {
     4: Codebook((-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 29), 11.55),
     5: Codebook((-23, -20, -17, -15, -13, *range(-11, 13), 14, 16, 19), 7.2),
 }
@@ -50,7 +50,7 @@ class Feedback(NamedTuple):
 
 
 def round_with_feedback(kernels: Any, weight: Tensor, bits: int, feedback: Feedback) -> Codes:
-    balance, order, codebook, parts = feedback.balance, feedback.order, CODEBOOKS[bits], []
+    balance, order, codebook, parts = feedback.balance, feedback.order, TRIAL_CODEBOOKS[bits], []
     for rows in weight.split(max(1, MOST_WEIGHTS // weight.shape[1])):
         rotated = rotate_rows(kernels, rows, balance).gather(1, order.expand(len(rows), -1))
         codes, scales = _round_rows(kernels, rotated, feedback, codebook)

@@ -90,9 +90,12 @@ class TextStream:
         return branch
 
     def magnify(self, exact: "TextStream", factor: float) -> None:
-        """Multiplies its difference from `exact`."""
+        """Multiplies its difference from `exact`, also in the caches that later layers read."""
         for stream, origin in zip(self.streams, exact.streams, strict=True):
             stream.lerp_(origin, 1 - factor)
+        for key, (data, scales) in self._shared.items():
+            if data is not (origin := exact._shared[key][0]):
+                self._shared[key] = [data.lerp(origin, 1 - factor), scales]
 
     def hidden_states(self, model: CausalLM) -> list[Tensor]:
         """For the head, a few rows at a time. They take the place of the finished stream."""

@@ -17,9 +17,9 @@ from corelm.ops.capped_head import CappedHead
 from corelm.ops.linear import Linear
 from corelm.ops.vocabulary import VocabHead
 
-PROBE_TEXTS, PROBE_LENGTH = 4, 128
+PROBE_LENGTH = 128
 # One matrix's error is hardly above the noise of bfloat16 in later layers, so it is magnified.
-# KL grows with the square of a small error, so the matrices keep their order.
+# KL grows with the square of a small error, so costs stay about in proportion.
 MAGNIFIED = 3
 LIKELY_TOKENS = 64  # the KL is taken over these alone, which needs few of the head's rows
 
@@ -31,6 +31,11 @@ class Widths(NamedTuple):
 
 
 WIDTHS = {4: Widths(4, 5, 1 / 3), 5: Widths(5, 8, 1 / 7)}
+
+
+def probe_count(layers: int) -> int:
+    """Of texts. The work grows with the square of a model's depth, so deep ones have fewer."""
+    return max(2, min(4, 128 // layers))
 
 
 def choose_wide(ops: list[Linear], costs: dict[str, float], share: float) -> set[str]:
@@ -49,7 +54,7 @@ def rounding_costs(
 ) -> dict[str, float]:
     """`texts` must be other than those of calibration, whose errors feedback has cancelled."""
     original, branches = LayerwiseModel(plan), dict[str, TextStream]()
-    texts = [text[:PROBE_LENGTH] for text in texts[:PROBE_TEXTS]]
+    texts = [text[:PROBE_LENGTH] for text in texts[: probe_count(len(original.model.layers))]]
     exact = TextStream(original.model, texts, plan.cache)
     for layer in original.layers("Choosing widths"):
         original.loader.prepare(layer)

@@ -81,7 +81,8 @@ def read_texts(path: Path, plan: ModelPlan, tokenizer: Tokenizer, tokens: int) -
     if len(rows := [row for row in rows if row]) < (least := min(count, HELD_OUT_SHARE)):
         raise StartError(f"{path} is too short: give at least {least * length} tokens")
     kept = min(count, len(rows))
-    return [start + rows[index * len(rows) // kept] for index in range(kept)]
+    texts = [start + rows[index * len(rows) // kept] for index in range(kept)]
+    return random.Random(0).sample(texts, kept)  # the first few choose the widths
 
 
 def split_texts(texts: list[list[int]]) -> tuple[list[list[int]], list[list[int]]]:

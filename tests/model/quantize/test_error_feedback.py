@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from corelm.model.quantize.error_feedback import CODEBOOKS, feedback_for, round_with_feedback
+from corelm.model.quantize.error_feedback import TRIAL_CODEBOOKS, feedback_for, round_with_feedback
 from corelm.model.quantize.statistics import InputMoment, MomentSum
 from corelm.ops.formats.codebook import CodebookWeight
 from corelm.ops.formats.codebook_rounding import round_to_nearest, table_places
@@ -43,8 +43,8 @@ def test_rows_of_zeros_stay_zeros(kernels):
 
 def test_the_kernel_keeps_the_best_trial_of_plain_rounding(kernels):
     """Its numbers have few bits, so the order of sums cannot matter."""
-    rows, size, nearest = 5, 64, CODEBOOKS[4].nearest()
-    levels = torch.tensor(CODEBOOKS[4].levels).float()[nearest.long()]
+    rows, size, nearest = 5, 64, TRIAL_CODEBOOKS[4].nearest()
+    levels = torch.tensor(TRIAL_CODEBOOKS[4].levels).float()[nearest.long()]
     weights = (torch.randn(rows, size) * 12 * 16).round() / 16
     targets, costs = weights + torch.randint(-8, 9, (rows, size)) / 16, torch.rand(size)
     factors = torch.randint(-2, 3, (size, size)).tril(-1) / 32

@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from corelm import SamplingParams, StartError
 from corelm.configs.engine import EngineConfig
+from corelm.configs.machine import Machine
 from corelm.model.load.loader import load_sample
+from corelm.model.load.memory import FIXED_SCRATCH_BYTES
 from corelm.model.load.plan import plan_model
 from corelm.model.quantize import convert, divergence, widths, writer
 from corelm.server.cli import quantize
@@ -90,6 +92,40 @@ def test_more_bits_go_where_rounding_costs_most(tmp_path, setting, part, layer):
     room = widths.WIDTHS[int(setting[-1])].wide_share * sum(sizes.values())
     assert room / 2 < sum(size for (index, _), size in wide.items() if index == layer)
     assert sum(wide.values()) <= room and passes_check(folder)
+
+
+def test_a_cost_includes_what_reaches_later_layers_through_a_shared_cache(tmp_path, monkeypatch):
+    costs, kinds = {}, ["sliding_attention", "full_attention"] * 5
+
+    def measure(*args):
+        for factor in (1, widths.MAGNIFIED):
+            monkeypatch.setattr(widths, "MAGNIFIED", factor)
+            found = widths.rounding_costs(*args)
+            costs[factor > 1] = found["layers.3.self_attn.qkv_proj"]
+        return found
+
+    options = {"num_hidden_layers": 10, "layer_types": kinds, "num_kv_shared_layers": 6}
+    source = write_tiny(tmp_path / "source", "gemma4_text", spread=0.1, **options)
+    monkeypatch.setattr(convert, "rounding_costs", measure)
+    run(source, tmp_path / "out", "--dtype", "float32")
+    assert costs[True] == pytest.approx(costs[False], rel=0.2)
+
+
+def test_fewer_tokens_are_advised_only_where_they_help(tiny, monkeypatch):
+    plan = plan_model(EngineConfig(model=str(tiny)))
+    for spare, ending in (1 << 22, "lower --tokens$"), (0, "more memory$"):
+        monkeypatch.setattr(Machine, "free_memory", lambda _, s=spare: FIXED_SCRATCH_BYTES + s)
+        with pytest.raises(StartError, match=ending):
+            convert.require_memory(plan, 1 << 20)
+
+
+def test_the_result_is_measured_without_memory_for_all_of_it(tiny, tmp_path, monkeypatch):
+    def finish(*args, original=writer.CheckpointWriter.finish):
+        original(*args)
+        monkeypatch.setattr(Machine, "free_memory", lambda _: 0)
+
+    monkeypatch.setattr(writer.CheckpointWriter, "finish", finish)
+    assert 0 < quantize_to(tiny, tmp_path / "out") < 1
 
 
 def test_widths_go_by_the_cost_for_each_weight_and_fill_the_room():
@@ -204,8 +240,9 @@ def test_what_cannot_be_quantized_is_refused(tiny, quantized, tmp_path):
     with pytest.raises(StartError, match="is not empty"):
         run(tiny, quantized)
     assert files(quantized) == before
-    with pytest.raises(StartError, match="quantized already"):
-        run(quantized, tmp_path / "again")
+    for setting in ("int4", "int5"):
+        with pytest.raises(StartError, match="quantized already"):
+            run(quantized, tmp_path / "again", "-q", setting)
     with pytest.raises(StartError, match="in int4 already"):
         eager(quantized, quantization="int8")
 
@@ -220,7 +257,8 @@ def test_an_interrupted_run_leaves_nothing_that_looks_whole(tiny, tmp_path, monk
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(writer, "SHARD_BYTES", 20_000)
         patch.setattr(divergence, "measure_divergence", interrupt)
-        run(tiny, out)
+        run(tiny, out, "--save-text", tmp_path / "text")
+    assert not (tmp_path / "text").exists()
     assert not [*out.iterdir()] and [*killed.glob("*/*.safetensors")]
     with pytest.raises(StartError, match=r"config.json"):
         eager(killed)
