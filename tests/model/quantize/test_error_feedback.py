@@ -43,10 +43,10 @@ def test_rows_of_zeros_stay_zeros(kernels):
 
 def test_the_kernel_keeps_the_best_trial_of_plain_rounding(kernels):
     """Its numbers have few bits, so the order of sums cannot matter."""
-    rows, size, nearest = 5, 64, TRIAL_CODEBOOKS[4].nearest()
+    rows, size, nearest = 40, 64, TRIAL_CODEBOOKS[4].nearest()
     levels = torch.tensor(TRIAL_CODEBOOKS[4].levels).float()[nearest.long()]
     weights = (torch.randn(rows, size) * 12 * 16).round() / 16
-    targets, costs = weights + torch.randint(-8, 9, (rows, size)) / 16, torch.rand(size)
+    targets, costs = weights + torch.randint(-8, 9, (rows, size)) / 16, torch.rand(size) ** 4
     factors = torch.randint(-2, 3, (size, size)).tril(-1) / 32
     scales = torch.stack([torch.randperm(32) / 64 + 0.7578125 for _ in range(rows)])
     scales[:, ::2] *= -1
