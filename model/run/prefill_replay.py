@@ -62,4 +62,6 @@ class ReplayedStack(LayerStack):
             for layer in self.layers[:-1]:
                 tape.next_layer()
                 stream = self.run_layer(layer, *stream, layout)
+        if {x.data_ptr() for x in stream} & {x.data_ptr() for x in first}:
+            raise NotReplayableError("a result is an input, which a replay does not fill")
         return TapedStep(tokens, (*first, *layout[:-1]), tape.calls), stream

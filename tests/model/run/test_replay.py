@@ -1,10 +1,11 @@
 """Replayed steps."""
 
 import pytest
+import torch
 
 from corelm import SamplingParams
 from corelm.model.families.qwen3 import Qwen3Attention
-from corelm.model.run.batch import Chunk
+from corelm.model.run.batch import Chunk, flatten
 from corelm.model.run.prefill_replay import LEAST_TOKENS, ReplayedStack
 from corelm.model.run.runner import Job
 from corelm.model.sampling.sampler import Sampler
@@ -69,6 +70,17 @@ def test_a_long_step_is_replayed_if_memory_allows(tmp_path, monkeypatch, model_t
         assert (max(counts) >= LEAST_TOKENS) == (most_bytes > 1000)
         counts.clear()
     assert results[0] == results[1]
+
+
+def test_layers_that_pass_their_residual_on_are_not_replayed(deep, monkeypatch):
+    def forward(self, x, residual, layout, rows=slice(None)):
+        return self.mlp(self.input_layernorm(x))[rows], residual[rows]
+
+    model, step = eager(deep)._engine.runner.model, flatten([Chunk([5] * 130, 0, range(5), 2)])
+    monkeypatch.setattr(type(model.layers[0]), "forward", forward)
+    with torch.inference_mode():
+        model(*step)
+    assert isinstance(model.stack, ReplayedStack) and not model.stack.recording
 
 
 @pytest.mark.parametrize("tokens", [1, 2])
