@@ -51,8 +51,9 @@ def run(disk):
 
 
 def files(disk):
-    """The most valuable first."""
-    return sorted(disk.glob("*.prefix"), key=lambda path: -path.stat().st_mtime_ns)
+    """The whole ones, with the most valuable first. A writer may be about to rename another."""
+    whole = (path for path in disk.glob("*.prefix") if path.stem != "unfinished")
+    return sorted(whole, key=lambda path: -path.stat().st_mtime_ns)
 
 
 @pytest.mark.parametrize("settings", [{}, {"kv_cache_dtype": "int8"}, NATIVE])
