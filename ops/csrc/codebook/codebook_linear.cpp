@@ -94,15 +94,15 @@ ALWAYS_INLINE inline void multiply_blocks(const ChunkProduct& chunk, int top, in
     UNROLLED_FOR (int row = 0; row < Rows; row++)
       UNROLLED_FOR (int v = 0; v < Vectors; v++)
         sums[row][v] = BlockSum::begin(terms[row], block, totals[row][v]);
-    UNROLLED_FOR (int slice = 0; slice < kBlockSlices; slice++) {
-      Bytes operands[Vectors];
-      UNROLLED_FOR (int v = 0; v < Vectors; v++) operands[v] = levels(slice, v);
-      UNROLLED_FOR (int row = 0; row < Rows; row++) {
-        const auto quad = Bytes(load<uint32_t>(x + row * kChunk + 4 * slice) - Words{});
-        UNROLLED_FOR (int v = 0; v < Vectors; v++)
-          sums[row][v] = settled(BlockSum::add(operands[v], quad, sums[row][v]));
-      }
-    }
+    UNROLLED_FOR (int slice = 0; slice < kBlockSlices; slice++)
+      outer_product<Rows, Vectors>(
+          [&](int row) ALWAYS_INLINE {
+            return Bytes(load<uint32_t>(x + row * kChunk + 4 * slice) - Words{});
+          },
+          [&](int v) ALWAYS_INLINE { return levels(slice, v); },
+          [&](int row, int v, Bytes quad, Bytes weights) ALWAYS_INLINE {
+            sums[row][v] = settled(BlockSum::add(weights, quad, sums[row][v]));
+          });
     UNROLLED_FOR (int row = 0; row < Rows; row++)
       UNROLLED_FOR (int v = 0; v < Vectors; v++)
         totals[row][v] = BlockSum::end(sums[row][v], totals[row][v]);
@@ -142,36 +142,42 @@ void multiply_as_decoded(const ChunkProduct& chunk, const Decoder<Bits> decode,
   }
 }
 
-// One tile times a micro-panel of decoded levels, [slice][2]. It prefetches part of the next chunk.
+using Shape = TileShape<int8_t>;
+
+// One tile times a micro-panel of levels, [slice][vector]. It prefetches part of the next chunk.
 template <int Rows>
 __attribute__((noinline)) void multiply_micro_panel(const ChunkProduct& chunk, int top, int left,
                                                     const Bytes* micro_panel,
                                                     Streams<kNibbleStreams> ahead, int ahead_step) {
   const auto levels = [&](int slice, int vector) ALWAYS_INLINE {
     if (slice % 8 == 0 && vector == 0) ahead.prefetch(0), ahead.next += ahead_step;
-    return micro_panel[2 * slice + vector];
+    return micro_panel[Shape::kVectors * slice + vector];
   };
-  multiply_blocks<Rows, 2>(chunk, top, left, levels, [&] { micro_panel += 2 * kBlockSlices; });
+  multiply_blocks<Rows, Shape::kVectors>(chunk, top, left, levels,
+                                         [&] { micro_panel += Shape::kVectors * kBlockSlices; });
 }
 
 // With many rows, arithmetic is the limit, so the chunk is decoded once for all of them.
 template <int Bits>
 void multiply_after_decoding(const ChunkProduct& chunk, int rows, const Decoder<Bits> decode,
                              Streams<Bits> streams) {
-  Bytes micro_panels[kMicroPanels][kChunkBlocks * kBlockSlices * 2];
+  constexpr int kVectors = Shape::kVectors;
+  Bytes micro_panels[Shape::kPerPanel][kChunkBlocks * kBlockSlices * kVectors];
   for (int block = 0; block < chunk.blocks; block++, streams.next += kBlockBytes)
     UNROLLED_FOR (int slice = 0; slice < kBlockSlices; slice++)
       UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-        micro_panels[v / 2][2 * (block * kBlockSlices + slice) + v % 2] = decode(streams, slice, v);
+        micro_panels[v / kVectors][kVectors * (block * kBlockSlices + slice) + v % kVectors] =
+            decode(streams, slice, v);
 
   if constexpr (Bits == 5) prefetch<kChunkBlocks * kBlockBytes>(streams[kNibbleStreams]);
-  const int tiles = ceil_div(rows, kTileRows), taller = rows % tiles, least = rows / tiles;
-  const int ahead_step = std::min<int>(64, ceil_div(kBlockBytes / 2, tiles * kMicroPanels));
-  for (int micro_panel = 0; micro_panel < kMicroPanels; micro_panel++)
+  const int tiles = ceil_div(rows, Shape::kRows), taller = rows % tiles, least = rows / tiles;
+  const int ahead_step = std::min<int>(64, ceil_div(kBlockBytes / 2, tiles * Shape::kPerPanel));
+  for (int micro_panel = 0; micro_panel < Shape::kPerPanel; micro_panel++)
     for (int tile = 0, row = 0; tile < tiles; tile++) {
       const int height = least + (tile < taller);
-      with_rows<kTileRows>(height, [&]<int Rows>() {
-        multiply_micro_panel<Rows>(chunk, row, micro_panel * 2 * kLanes, micro_panels[micro_panel],
+      const int left = micro_panel * kVectors * kLanes;
+      with_rows<Shape::kRows>(height, [&]<int Rows>() {
+        multiply_micro_panel<Rows>(chunk, row, left, micro_panels[micro_panel],
                                    {streams.next, streams.stride}, ahead_step);
       });
       row += height;

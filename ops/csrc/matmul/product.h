@@ -33,6 +33,27 @@ struct Sums {
   }
 };
 
+// Calls add(row, v, input(row), operand(v)) for each sum of a tile. The operands wait in registers,
+// unless the tile is wide and its sums leave room only for the inputs.
+template <int Rows, int Vectors>
+ALWAYS_INLINE inline void outer_product(const auto& input, const auto& operand, const auto& add) {
+  if constexpr (kDirectRows < Rows && Rows < Vectors) {
+    decltype(input(0)) inputs[Rows];
+    UNROLLED_FOR (int row = 0; row < Rows; row++) inputs[row] = input(row);
+    UNROLLED_FOR (int v = 0; v < Vectors; v++) {
+      const auto own = operand(v);
+      UNROLLED_FOR (int row = 0; row < Rows; row++) add(row, v, inputs[row], own);
+    }
+  } else {
+    decltype(operand(0)) operands[Vectors];
+    UNROLLED_FOR (int v = 0; v < Vectors; v++) operands[v] = operand(v);
+    UNROLLED_FOR (int row = 0; row < Rows; row++) {
+      const auto own = input(row);
+      UNROLLED_FOR (int v = 0; v < Vectors; v++) add(row, v, own, operands[v]);
+    }
+  }
+}
+
 // A block of sums that stays in registers.
 template <class Math, int Rows, int Vectors>
 struct Tile {
@@ -48,13 +69,12 @@ struct Tile {
   }
 
   ALWAYS_INLINE void step(const Input* x, const auto& operand) {
-    Floats operands[Vectors];
-    UNROLLED_FOR (int v = 0; v < Vectors; v++) operands[v] = operand(v);
-    UNROLLED_FOR (int row = 0; row < Rows; row++) {
-      const Floats input = Floats(load<uint32_t>(x + row * kChunk) - Words{});
-      UNROLLED_FOR (int v = 0; v < Vectors; v++)
-        sums[row][v] = Math::accumulate(operands[v], input, sums[row][v]);
-    }
+    outer_product<Rows, Vectors>(
+        [&](int row) ALWAYS_INLINE { return Floats(load<uint32_t>(x + row * kChunk) - Words{}); },
+        operand,
+        [&](int row, int v, Floats input, Floats weights) ALWAYS_INLINE {
+          sums[row][v] = Math::accumulate(weights, input, sums[row][v]);
+        });
   }
 
   ALWAYS_INLINE void save(const auto& target) const {
@@ -105,7 +125,22 @@ __attribute__((noinline)) Reader multiply_half(const auto& sums, const typename 
   return slices;
 }
 
-// A micro-panel is a decoded part of a panel, two vectors wide, in one of the next two formats.
+constexpr int kMicroPanels = kPanelVectors / 2;
+
+// The tiles of a product with many rows. AVX-VNNI's bytes take 3 rows by 4 vectors, which needs
+// fewer loads than 6 by 2. A wide tile's floats would outgrow the L1 cache, and AVX2's bytes have
+// no registers for one.
+template <class Input>
+struct TileShape {
+#ifdef __AVXVNNI__
+  static constexpr int kVectors = sizeof(Input) == 1 ? 4 : 2;
+#else
+  static constexpr int kVectors = 2;
+#endif
+  static constexpr int kRows = 2 * kTileRows / kVectors, kPerPanel = kPanelVectors / kVectors;
+};
+
+// A micro-panel is a decoded part of a panel, as wide as a tile, in one of the next two formats.
 // This one holds the operand of every step, ready for use.
 template <class Math>
 struct ReadyOperands {
@@ -113,7 +148,9 @@ struct ReadyOperands {
   static Floats keep(const auto& slice, int slot, int vector) {
     return slice.operand(slot, vector);
   }
-  static Floats operand(const Floats* slots, int step) { return slots[2 * step]; }
+  static Floats operand(const Floats* slots, int step) {
+    return slots[TileShape<typename Math::Input>::kVectors * step];
+  }
 };
 
 // This one holds bfloat16 pairs, which each tile widens. That is cheaper when the tiles are few.
@@ -126,24 +163,26 @@ struct Bf16Pairs {
   }
 };
 
-constexpr int kMicroPanels = kPanelVectors / 2;
 constexpr int kSlicesPerFetch = 4;
 
-// Multiplies one tile's rows by a micro-panel, [slice][slot][2], and prefetches part of `ahead`.
+// Multiplies one tile's rows by a micro-panel, [slice][slot][vector]. Prefetches part of `ahead`.
 template <class Math, class MicroPanel, int Rows, int StreamCount>
 __attribute__((noinline)) void multiply_tile(const auto& sums, int top, int left,
                                              const typename Math::Input* x,
                                              const Floats* micro_panel, int count,
                                              Streams<StreamCount> ahead, int ahead_step) {
-  Tile<Math, Rows, 2> tile(sums, top, left);
-  if constexpr (requires { sums.prefetch(top, Rows, left); }) sums.prefetch(top, Rows, left);
+  constexpr int kVectors = TileShape<typename Math::Input>::kVectors;
+  Tile<Math, Rows, kVectors> tile(sums, top, left);
+  // A wide tile has few rows to store, and prefetching them costs more than it saves.
+  if constexpr (kVectors == 2 && requires { sums.prefetch(top, Rows, left); })
+    sums.prefetch(top, Rows, left);
   // A block of bfloat16 inputs outgrows the L1 cache, so the next tile's are prefetched.
   constexpr int kFetched = std::is_same_v<typename Math::Input, Bf16> * Rows * kSlicesPerFetch * 2;
   const auto* next_x = x + Rows * kChunk;
   const auto take_slice = [&]() ALWAYS_INLINE {
     UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, x += tile.kStepInputs)
       tile.step(x, [&](int v) ALWAYS_INLINE { return MicroPanel::operand(micro_panel + v, step); });
-    micro_panel += 2 * MicroPanel::kSlots;
+    micro_panel += kVectors * MicroPanel::kSlots;
   };
   for (; count >= kSlicesPerFetch; count -= kSlicesPerFetch, ahead.next += ahead_step) {
     ahead.prefetch(0);
@@ -157,16 +196,17 @@ __attribute__((noinline)) void multiply_tile(const auto& sums, int top, int left
 
 // With many rows, arithmetic is the limit. So the slices are decoded once, into micro-panels, and
 // the next slices are prefetched while these are used. The first DirectRows rows are computed
-// during the decoding, which is faster on instruction sets where one micro-panel covers a whole
-// panel.
+// during the decoding, which is faster on instruction sets where two vectors cover a whole panel.
 template <class MicroPanel, int DirectRows, class Reader, class Math = typename Reader::Math>
 void multiply_staged(const auto& sums, const typename Math::Input* x, int rows, Reader& source,
                      int count) {
-  Floats micro_panels[kMicroPanels][kChunkSlices * MicroPanel::kSlots * 2];
-  const int rest = rows - DirectRows, tiles = ceil_div(rest, kTileRows);
+  using Shape = TileShape<typename Math::Input>;
+  constexpr int kVectors = Shape::kVectors;
+  Floats micro_panels[Shape::kPerPanel][kChunkSlices * MicroPanel::kSlots * kVectors];
+  const int rest = rows - DirectRows, tiles = ceil_div(rest, Shape::kRows);
   const int taller = rest % tiles, least = rest / tiles;
   const int ahead_step =
-      ceil_div(Reader::kStreamBytes * kSlicesPerFetch, tiles * kMicroPanels + (DirectRows > 0));
+      ceil_div(Reader::kStreamBytes * kSlicesPerFetch, tiles * Shape::kPerPanel + (DirectRows > 0));
   Reader slices = source;
   auto early = slices.upcoming();
   early.next += count * Reader::kStreamBytes;
@@ -174,11 +214,11 @@ void multiply_staged(const auto& sums, const typename Math::Input* x, int rows, 
   const auto* inputs = x;
   unsigned filled = 0;
   slices.each(count, [&](const auto& slice) ALWAYS_INLINE {
-    if (DirectRows && filled % (2 * MicroPanel::kSlots * kSlicesPerFetch) == 0)
+    if (DirectRows && filled % (kVectors * MicroPanel::kSlots * kSlicesPerFetch) == 0)
       early.prefetch(0), early.next += ahead_step;
-    UNROLLED_FOR (int slot = 0; slot < MicroPanel::kSlots; slot++, filled += 2)
+    UNROLLED_FOR (int slot = 0; slot < MicroPanel::kSlots; slot++, filled += kVectors)
       UNROLLED_FOR (int v = 0; v < kPanelVectors; v++)
-        micro_panels[v / 2][filled + v % 2] = MicroPanel::keep(slice, slot, v);
+        micro_panels[v / kVectors][filled + v % kVectors] = MicroPanel::keep(slice, slot, v);
     UNROLLED_FOR (int step = 0; step < Math::kSteps; step++, inputs += direct.kStepInputs)
       direct.step(inputs, [&](int v) ALWAYS_INLINE { return slice.operand(step, v); });
   });
@@ -187,11 +227,12 @@ void multiply_staged(const auto& sums, const typename Math::Input* x, int rows, 
 
   auto ahead = slices.upcoming();
   if (DirectRows) ahead.next += ahead_step * count / kSlicesPerFetch;
-  for (int micro_panel = 0; micro_panel < kMicroPanels; micro_panel++)
+  for (int micro_panel = 0; micro_panel < Shape::kPerPanel; micro_panel++)
     for (int tile = 0, row = DirectRows; tile < tiles; tile++) {
       const int height = least + (tile < taller);
-      with_rows<kTileRows>(height, [&]<int Rows>() {
-        multiply_tile<Math, MicroPanel, Rows>(sums, row, micro_panel * 2 * kLanes, x + row * kChunk,
+      const int left = micro_panel * kVectors * kLanes;
+      with_rows<Shape::kRows>(height, [&]<int Rows>() {
+        multiply_tile<Math, MicroPanel, Rows>(sums, row, left, x + row * kChunk,
                                               micro_panels[micro_panel], count, ahead, ahead_step);
       });
       row += height;
