@@ -4,6 +4,7 @@ This is the method of GPTQ (Frantar et al., 2022), in the form of LDLQ (Chee et 
 E = W - Q and the second moment H = L Lᵀ, the error of the results is |E L|². Columns are rounded
 from the last to the first, and each aims at the value that cancels the errors so far. Each
 chunk of columns is rounded with several scales, and each row keeps the one that loses least.
+Coordinate descent then lets each code answer to the errors that were made after it.
 """
 
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ TRIAL_CODEBOOKS = {
     4: Codebook((-32, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 29), 11.55),
     5: Codebook((-23, -20, -17, -15, -13, *range(-11, 13), 14, 16, 19), 7.2),
 }
+SWEEPS = 4  # of coordinate descent; twice as many would lower the error by another 1%
 MOST_WEIGHTS = 1 << 23  # rounded at a time, which bounds the memory
 
 
@@ -45,6 +47,7 @@ class Feedback(NamedTuple):
 
     balance: Tensor
     order: Tensor  # it keeps each chunk in its place
+    moment: Tensor  # H, damped
     matrix: Tensor  # L, scaled to a unit diagonal
     costs: Tensor  # of each input's squared error: the squares of L's own diagonal
 
@@ -53,7 +56,10 @@ def round_with_feedback(kernels: Any, weight: Tensor, bits: int, feedback: Feedb
     balance, order, codebook, parts = feedback.balance, feedback.order, TRIAL_CODEBOOKS[bits], []
     for rows in weight.split(max(1, MOST_WEIGHTS // weight.shape[1])):
         rotated = rotate_rows(kernels, rows, balance).gather(1, order.expand(len(rows), -1))
-        codes, scales = _round_rows(kernels, rotated, feedback, codebook)
+        codes, scales, errors = _round_rows(kernels, rotated, feedback, codebook)
+        del rotated
+        _improve_codes(kernels, codes, scales, errors, feedback.moment, codebook)
+        del errors
         codes = codes.gather(1, order.argsort().expand_as(codes))
         parts.append(pack_codes(codes, scales, codebook, balance))
     return stack_codes(parts)
@@ -80,13 +86,13 @@ def feedback_for(weight: Tensor, inputs: InputMoment) -> Feedback:
     torch.index_select(factor, 1, order, out=moment)
     torch.linalg.cholesky(moment, out=factor.T)
     diagonal = factor.diagonal().clone()
-    return Feedback(balance, order, factor.T.div_(diagonal), diagonal.square())
+    return Feedback(balance, order, moment, factor.T.div_(diagonal), diagonal.square())
 
 
 def _round_rows(
     kernels: Any, rows: Tensor, feedback: Feedback, codebook: Codebook
-) -> tuple[Tensor, Tensor]:
-    """From rotated rows, in the order of `feedback`, to their codes and their chunks' scales."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From rotated rows, in the order of `feedback`, to their codes, chunks' scales and errors."""
     nearest, errors, codes, scales = codebook.nearest(), torch.empty_like(rows), [], []
     levels = torch.tensor(codebook.levels).float()[nearest.long()]
     for start in reversed(range(0, rows.shape[1], CHUNK)):
@@ -102,4 +108,16 @@ def _round_rows(
         rule = within, feedback.costs[chunk], nearest, levels
         kernels.round_chunk(*results, weights, targets, trials, *rule)
         errors[:, chunk] = own_errors
-    return torch.cat(codes[::-1], dim=1), torch.stack(scales[::-1], dim=1).bfloat16()
+    return torch.cat(codes[::-1], dim=1), torch.stack(scales[::-1], dim=1).bfloat16(), errors
+
+
+def _improve_codes(
+    kernels: Any, codes: Tensor, scales: Tensor, errors: Tensor, moment: Tensor, codebook: Codebook
+) -> None:
+    """In place. A product copies its weight, so it takes the moment in parts."""
+    gradients = torch.empty_like(errors)
+    for columns, part in zip(gradients.split(CHUNK, dim=1), moment.split(CHUNK), strict=True):
+        columns.copy_(product(kernels, errors, part))
+    table = codebook.nearest(), torch.tensor(codebook.levels).float()
+    for _ in range(SWEEPS):
+        kernels.improve_codes(codes, gradients, scales.float(), moment, *table)

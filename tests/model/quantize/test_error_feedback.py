@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from corelm.model.quantize import error_feedback
 from corelm.model.quantize.error_feedback import TRIAL_CODEBOOKS, feedback_for, round_with_feedback
 from corelm.model.quantize.statistics import InputMoment, MomentSum
 from corelm.ops.formats.codebook import CodebookWeight
@@ -65,6 +66,42 @@ def test_the_kernel_keeps_the_best_trial_of_plain_rounding(kernels):
     kernels.round_chunk(*results, weights, targets, scales, blocked, costs, nearest, levels)
     expected = nearest[places[best]], errors[best], scales[best]
     assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+def test_coordinate_descent_lowers_the_error_on_unseen_inputs(kernels, monkeypatch, bits):
+    weight = torch.randn(64, 600)
+    mixing = torch.randn(600, 600) * torch.logspace(-2, 0, 600)[:, None]
+    seen, unseen = torch.randn(2, 24000, 600) @ mixing
+    feedback = feedback_for(weight, MomentSum(kernels, 600).add(seen).finish())
+    improved = CodebookWeight(round_with_feedback(kernels, weight, bits, feedback))
+    monkeypatch.setattr(error_feedback, "SWEEPS", 0)
+    plain = CodebookWeight(round_with_feedback(kernels, weight, bits, feedback))
+    assert errors_on(unseen, weight, improved) < 0.98 * errors_on(unseen, weight, plain)
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+def test_a_sweep_gives_each_code_in_turn_its_best_level(kernels, bits):
+    """Its numbers have few bits, so every sum is exact."""
+    rows, size, codebook = 20, 320, TRIAL_CODEBOOKS[bits]
+    levels, nearest = torch.tensor(codebook.levels).float(), codebook.nearest()
+    upper = torch.randint(-2, 3, (size, size)).triu(1) / 32
+    moment = upper + upper.T + torch.diag(2.0 ** torch.randint(1, 4, (size,)))
+    scales = torch.tensor([-2, -0.5, 1, 4])[torch.randint(4, (rows, 2))]
+    spread = scales.repeat_interleave(256, dim=1)[:, :size]
+    weights = (torch.randn(rows, size) * 12 * 16).round() / 16 * spread
+    codes = nearest[table_places(weights / spread + torch.randint(-2, 3, (rows, size)))]
+
+    def gradients_of(codes):
+        return (weights - levels[codes.long()] * spread) @ moment
+
+    expected, gradients = codes.clone(), gradients_of(codes)
+    for j in reversed(range(size)):
+        moves = gradients_of(expected)[:, j] / moment[j, j] / spread[:, j]
+        expected[:, j] = nearest[table_places(levels[expected[:, j].long()] + moves)]
+    assert (expected != codes).float().mean() > 0.2
+    kernels.improve_codes(codes, gradients, scales, moment, nearest, levels)
+    assert torch.equal(codes, expected) and torch.equal(gradients, gradients_of(expected))
 
 
 def test_a_moment_weighs_its_rows_and_cuts_huge_ones(kernels):
