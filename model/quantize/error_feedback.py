@@ -4,7 +4,7 @@ This is the method of GPTQ (Frantar et al., 2022), in the form of LDLQ (Chee et 
 E = W - Q and the second moment H = L Lᵀ, the error of the results is |E L|². Columns are rounded
 from the last to the first, and each aims at the value that cancels the errors so far. Each
 chunk of columns is rounded with several scales, and each row keeps the one that loses least.
-Coordinate descent then lets each code answer to the errors that were made after it.
+Coordinate descent then rounds each weight again, given the errors of all the others.
 """
 
 from typing import Any, NamedTuple
@@ -66,7 +66,7 @@ def round_with_feedback(kernels: Any, weight: Tensor, bits: int, feedback: Feedb
 
 
 def feedback_for(weight: Tensor, inputs: InputMoment) -> Feedback:
-    """It overwrites `inputs.moment`."""
+    """It uses up `inputs.moment`."""
     balance = weight_balance(weight, inputs.usual_sizes, power=BALANCE_POWER)
     moment, usual_powers = inputs.moment, (inputs.usual_sizes * balance).square()
     moment *= balance
@@ -77,6 +77,7 @@ def feedback_for(weight: Tensor, inputs: InputMoment) -> Feedback:
     floor = 0.1 * damping * usual_powers.median() + 1e-5 * moment.diagonal().mean() + 1e-30
     if padding := -len(moment) % ROTATION:
         moment = pad(moment, (0, padding, 0, padding))
+        inputs.moment.set_()  # frees its memory
     moment.diagonal().add_(floor)  # for inputs that the text never reached
     for rows in moment.split(ROTATION):
         rows.copy_((HADAMARD @ rows).unflatten(1, (-1, ROTATION)).matmul(HADAMARD).flatten(1))
@@ -114,8 +115,9 @@ def _round_rows(
 def _improve_codes(
     kernels: Any, codes: Tensor, scales: Tensor, errors: Tensor, moment: Tensor, codebook: Codebook
 ) -> None:
-    """In place. A product copies its weight, so it takes the moment in parts."""
+    """Coordinate descent on `codes`, in place."""
     gradients = torch.empty_like(errors)
+    # E H, in bands of the symmetric H, because `product` copies its weight.
     for columns, part in zip(gradients.split(CHUNK, dim=1), moment.split(CHUNK), strict=True):
         columns.copy_(product(kernels, errors, part))
     table = codebook.nearest(), torch.tensor(codebook.levels).float()

@@ -19,8 +19,8 @@ void subtract_multiple(float* target, float factor, const float* source, int64_t
 
 // One sweep over each row of `codes`, from its last input to its first, that lowers e H eᵀ, where e
 // is the row's weights less their rounded values and H is `moment`. `gradients` has each row's e H,
-// and is kept up to date. A code stands for its level times its chunk's scale, and `nearest` gives
-// the code at each place of a codebook's table.
+// and is kept up to date. A code stands for `levels[code]` times its chunk's scale, and `nearest`
+// gives the code at each place of a codebook's table.
 void improve_codes(const Output& codes, const Output& gradients, const Tensor& scales,
                    const Tensor& moment, const Tensor& nearest, const Tensor& levels) {
   const int64_t rows = codes.rows(), size = codes.width(), chunks = ceil_div(size, kChunk);
