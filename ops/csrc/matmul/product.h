@@ -125,7 +125,7 @@ __attribute__((noinline)) Reader multiply_half(const auto& sums, const typename 
   return slices;
 }
 
-constexpr int kMicroPanels = kPanelVectors / 2;
+constexpr int kMicroPanels = kPanelVectors / 2;  // in a panel, where tiles are two vectors wide
 
 // The tiles of a product with many rows. AVX-VNNI's bytes take 3 rows by 4 vectors, which needs
 // fewer loads than 6 by 2. A wide tile's floats would outgrow the L1 cache, and AVX2's bytes have
