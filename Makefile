@@ -120,7 +120,8 @@ sanitized-kernels: $(BUILD)/sanitized/.current
 sanitize: dev sanitized-kernels
 	ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		GOMP_SPINCOUNT=2000 $(BIN)/pytest tests/ops --ignore tests/ops/runtime --capture=sys \
+		GOMP_SPINCOUNT=2000 $(BIN)/pytest tests/ops --ignore tests/ops/runtime \
+		tests/model/quantize/test_error_feedback.py --capture=sys \
 		--numprocesses 2 --kernels $(BUILD)/sanitized $(TESTS)
 
 # The kernels' tests on levels that this CPU lacks: Arm under qemu, and AMX as a scalar model.
