@@ -27,7 +27,7 @@ from corelm.ops.formats.rounding import CHUNK, HADAMARD, ROTATION, weight_balanc
 
 # The share by which each input's usual power is raised. A moment shows correlations that other text
 # lacks, and more of them the more inputs there are for each token.
-LEAST_DAMPING, DAMPING_PER_INPUT = 0.15, 1.6
+LEAST_DAMPING, DAMPING_PER_INPUT = 0.2, 1.6
 # Feedback deals with large inputs by itself, so the balance mostly evens out the weights' columns.
 BALANCE_POWER = 0.0625
 # Multiples of the scale that suits a chunk's size. A negative one mirrors the levels.

@@ -30,7 +30,7 @@ class Widths(NamedTuple):
     wide_share: float  # of the weights in linear layers, at most
 
 
-WIDTHS = {4: Widths(4, 5, 1 / 4), 5: Widths(5, 8, 1 / 7)}
+WIDTHS = {4: Widths(4, 5, 1 / 3), 5: Widths(5, 8, 1 / 7)}
 
 
 def probe_count(layers: int) -> int:
