@@ -77,7 +77,7 @@ def feedback_for(weight: Tensor, inputs: InputMoment) -> Feedback:
     floor = 0.1 * damping * usual_powers.median() + 1e-5 * moment.diagonal().mean() + 1e-30
     if padding := -len(moment) % ROTATION:
         moment = pad(moment, (0, padding, 0, padding))
-        inputs.moment.set_()  # frees its memory
+        inputs.moment.data = torch.empty(0)  # frees its memory
     moment.diagonal().add_(floor)  # for inputs that the text never reached
     for rows in moment.split(ROTATION):
         rows.copy_((HADAMARD @ rows).unflatten(1, (-1, ROTATION)).matmul(HADAMARD).flatten(1))
