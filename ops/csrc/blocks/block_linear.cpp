@@ -89,10 +89,10 @@ ALWAYS_INLINE inline void add_dots(Ints (&dots)[Rows][Vectors], const int8_t* x,
       Ints pairs[Rows][Vectors] = {};
       UNROLLED_FOR (int slice = 0; slice < kRun; slice++)
         add(pairs, first + start + slice, nibble, dot_byte_pairs);
+      const Shorts factors = (Shorts{} + 1) << 4 * plane;
       UNROLLED_FOR (int row = 0; row < Rows; row++)
         UNROLLED_FOR (int v = 0; v < Vectors; v++)
-          dots[row][v] =
-              dot_pairs(Shorts(pairs[row][v]), Shorts{} + int16_t(1 << 4 * plane), dots[row][v]);
+          dots[row][v] = dot_pairs(Shorts(pairs[row][v]), factors, dots[row][v]);
     }
 #endif
 }
