@@ -13,6 +13,8 @@
 #include "quantized/rounding.h"
 #include "tensor.h"
 
+constexpr int kPlaces = 128;  // of `Codebook.nearest`, in ops/formats/codebook_rounding.py
+
 constexpr int kCodeUnitBytes = 4 * kPanel;
 constexpr int kUnitInputs = 32;  // inputs covered by one unit from each stream
 constexpr int kNibbleStreams = 4;

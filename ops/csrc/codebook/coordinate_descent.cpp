@@ -1,11 +1,10 @@
 // The last step of model/quantize/error_feedback.py: one code at a time moves to its best level.
+#include "codebook/codebook.h"
 #include "matmul/product.h"
 #include "registry.h"
 #include "threads.h"
 
 namespace {
-
-constexpr int kPlaces = 128;
 
 // As `table_places` in ops/formats/codebook_rounding.py. A scale of zero gives NaN, and place 0.
 int place_of(float aim) { return std::min(std::max(0.f, 2 * aim + kPlaces / 2), kPlaces - 1.f); }

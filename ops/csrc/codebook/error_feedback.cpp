@@ -1,4 +1,5 @@
 // The inner loop of model/quantize/error_feedback.py. Each lane of a vector tries another scale.
+#include "codebook/codebook.h"
 #include "matmul/product.h"
 #include "registry.h"
 #include "threads.h"
@@ -7,7 +8,6 @@ namespace {
 
 constexpr int kBlock = 4;    // inputs whose targets are summed together
 constexpr int kVectors = 2;  // of trials at a time
-constexpr int kPlaces = 128;
 
 // What all rows share.
 struct Rounding {
