@@ -63,10 +63,12 @@ class EncoderSizes(SizeEstimator):
     def result_sizes(self, op: CustomOp, *args: Any) -> Any:
         match op, args:
             case LayerNorm(), [_, *residual]:
-                sizes = torch.hypot(op.weight, op.bias)[None]
+                # Normalized features are uneven too, so a small weight may hide a large input.
+                powers = op.weight.square() + op.bias.square()
+                sizes = (powers + powers.mean()).sqrt()[None]
                 return (sizes, *residual) if op.returns_sum else sizes
             case BidirectionalAttention(), [query, _, value, _]:
                 return value.repeat_interleave(query.shape[1] // value.shape[1], 1).flatten(1)
-            case Activation(), [x]:
-                return torch.mul(*x.chunk(2, dim=-1)) if op.is_gated else x
+            case Activation(), [x]:  # without a gate, a size says little: it may be all below zero
+                return torch.mul(*x.chunk(2, dim=-1)) if op.is_gated else torch.ones_like(x)
         return super().result_sizes(op, *args)
