@@ -31,6 +31,7 @@ def load_encoder(plan: EncoderPlan, sample_words: int | None = None) -> Encoder:
     batch, estimator = pack([Text([0])]), EncoderSizes(plan.config.hidden_size)
     with intercept_ops(estimator.result_sizes):
         sizes = model.embed(batch)
+    loader = exact if plan.quantization else loader  # so that no weight is rounded twice
     for layer in model.layers:
         loader.bind(layer)
         if plan.quantization:

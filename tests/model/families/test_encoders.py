@@ -87,6 +87,15 @@ def test_trained_models_agree_with_transformers():
     assert_near(scores(exact(RERANKER), query, PROSE), logits(RERANKER, query, PROSE))
 
 
+def test_float32_weights_are_rounded_to_int8_only_once(tmp_path):
+    def scales(dtype):
+        llm = LLM(folder, dtype=dtype, quantization="int8")
+        return llm._engine.model.layers[0].up_proj.weight.operands[2]
+
+    folder = write_encoder(tmp_path)
+    assert torch.equal(scales("bfloat16"), scales("float32"))
+
+
 @pytest.mark.parametrize("model_type", ["mpnet", "modernbert", "gemma3_text"])
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_a_vector_has_the_same_bits_in_any_batch(tmp_path, model_type, quantization):
