@@ -72,6 +72,8 @@ def test_a_warm_start_has_the_bits_of_one_without_a_cache(tmp_path, start, model
     model = write_tiny(tmp_path / "model", model_type) if model_type else VERSION_1
     expected, _ = start(model, cache_dir="none", **settings)
     assert start(model, max_model_len=48, **settings) == (expected, True)
+    if "compilation_config" in settings:  # a native op's last bits depend on the thread count
+        expected, _ = start(model, cache_dir="none", threads=1, **settings)
     assert start(model, threads=1, **settings) == (expected, False)
 
 

@@ -17,7 +17,8 @@ from tests.servers import command_server, open_request, wait_until
 
 PARAMS = SamplingParams(seed=1, max_tokens=40, logprobs=2, ignore_eos=True)
 PROMPT = random_tokens(500)
-NATIVE = {"compilation_config": {"custom_ops": ["-paged_attention"]}}
+# A native op's last bits depend on a step's rows, and so on drafts, whose length follows the clock.
+NATIVE = {"compilation_config": {"custom_ops": ["-paged_attention"]}, "prompt_lookup": False}
 SMALL_STEPS = {"max_num_batched_tokens": 96, "max_num_seqs": 4}
 
 
@@ -62,7 +63,8 @@ def test_a_hit_has_the_bits_of_a_cold_run(models, run, kind, settings):
     cold, cached = run(models[kind], **settings)
     assert cached == 0 and run(models[kind], **settings) == (cold, 480)
     next_turn = [*PROMPT, *cold.token_ids, 5, 6]
-    expected, _ = run(models[kind], next_turn, prefix_cache_dir=None, **settings)
+    turns = [PROMPT, next_turn] if settings == NATIVE else [next_turn]  # for the same steps
+    expected, _ = run(models[kind], *turns, prefix_cache_dir=None, **settings)
     assert run(models[kind], next_turn, **settings) == (expected, 512)
 
 
