@@ -5,11 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from corelm.ops.formats.integer import IntegerWeight
 from corelm.ops.formats.plain import PlainWeight
+from corelm.ops.formats.rounding import mixed_signs
 
 
 def product(kernels: Any, x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T. Some CPUs round x to the weight's dtype first."""
     out = torch.empty(len(x), len(weight))
     PlainWeight(weight).for_kernels(kernels).multiply(out, x, torch.empty(0))
+    return out
+
+
+def int8_product(kernels: Any, x: Tensor, weight: Tensor) -> Tensor:
+    """The same in half the time, with each row of both rounded to 8 bits."""
+    out, signs = torch.empty(len(x), len(weight)), mixed_signs(weight.shape[1])
+    rounded = IntegerWeight(kernels, len(weight), 8, signs).for_kernels(kernels)
+    kernels.quantize_weight(*rounded.operands, weight)
+    rounded.multiply(out, x, torch.empty(0))
     return out

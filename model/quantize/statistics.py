@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corelm.model.quantize.products import product
+from corelm.model.quantize.products import int8_product
 from corelm.ops.attention import PagedAttention
 from corelm.ops.custom_op import CustomOp
 from corelm.ops.experts import Experts
@@ -39,13 +39,15 @@ class MomentSum:
         lengths /= lengths.median()
         self._usual_squares += (lengths <= MOST_USUAL_LENGTH).float() @ x.square()
         self._tokens += len(x)
-        x = x * (MOST_LENGTH / lengths).clamp(max=sizes)[:, None]
-        # Both factors have the same bits, so their product stays positive semidefinite.
-        features = x.bfloat16().T.contiguous()
-        widened = features.float()
+        factors = (MOST_LENGTH / lengths).clamp(max=sizes)
+        # Rounding adds a hundredth of the text's own noise, but large rows would drown the others.
+        is_large = factors * lengths > MOST_USUAL_LENGTH
+        large = x[is_large] * factors[is_large, None]
+        self._products.addmm_(large.T, large)
+        features = (x * (factors * ~is_large)[:, None]).T.contiguous()
         for start in range(0, len(features), BAND):
             end = start + BAND
-            band = product(self._kernels, widened[:end], features[start:end])
+            band = int8_product(self._kernels, features[:end], features[start:end])
             self._products[:end, start:end] += band
         return self
 

@@ -109,6 +109,8 @@ def test_a_moment_weighs_its_rows_and_cuts_huge_ones(kernels):
     sizes[0], x[1] = 10, x[1] * 5000
     counted = x * sizes[:, None]
     counted[1] *= 100 * x.norm(dim=1).median() / x[1].norm()
-    expected = counted.bfloat16().double().T @ counted.bfloat16().double() / 301
+    expected = counted.double().T @ counted.double() / 301
     moment = MomentSum(kernels, 700).add(x, sizes).finish().moment
     assert (moment - expected).norm() < 1e-3 * expected.norm()
+    sampling_noise = 301**-0.5  # of the usual rows, which the large ones must not blur
+    assert (moment - expected).std() < 0.02 * sampling_noise
