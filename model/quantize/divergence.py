@@ -13,6 +13,7 @@ from corelm.model.check.against_transformers import mean_divergence
 from corelm.model.check.at_start import sound_ops
 from corelm.model.load.plan import ModelPlan
 from corelm.model.quantize.layerwise import LayerwiseModel
+from corelm.model.quantize.products import table_product
 from corelm.model.quantize.streams import Texts, TextStream, cache_for
 from corelm.model.sources import source_of
 from corelm.model.sources.files import ModelFiles
@@ -31,7 +32,7 @@ def measure_divergence(original: ModelPlan, folder: Path, texts: Texts) -> float
     head.load(head.weight.as_head(head.kernels) if head.uses_kernel else head.weight)
     divergences = []
     for exact, rounded in zip(expected, actual, strict=True):
-        logits = exact_head.weight.native_product(exact)
+        logits = table_product(exact, exact_head.weight)
         logits = head.soft_cap(logits) if isinstance(head, CappedHead) else logits
         divergences.append(mean_divergence(logits, head(rounded, 0)[0]))
     if not math.isfinite(divergence := fmean(divergences, [*map(len, actual)])):

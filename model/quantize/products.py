@@ -8,6 +8,7 @@ from torch import Tensor
 from corelm.ops.formats.integer import IntegerWeight
 from corelm.ops.formats.plain import PlainWeight
 from corelm.ops.formats.rounding import mixed_signs
+from corelm.ops.formats.weight import SLICE, Weight
 
 
 def product(kernels: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -23,4 +24,13 @@ def int8_product(kernels: Any, x: Tensor, weight: Tensor) -> Tensor:
     rounded = IntegerWeight(kernels, len(weight), 8, signs).for_kernels(kernels)
     kernels.quantize_weight(*rounded.operands, weight)
     rounded.multiply(out, x, torch.empty(0))
+    return out
+
+
+def table_product(x: Tensor, table: Weight) -> Tensor:
+    """x @ table.T with no copy of the table. `native_product` keeps a small result between each two
+    freed slices, and so can leave a hole in the heap for every one."""
+    out = torch.empty(len(x), table.outputs)
+    for ids in torch.arange(table.outputs).split(max(1, SLICE // table.inputs)):
+        out[:, ids[0] : ids[-1] + 1] = x @ table.rows(ids).T
     return out

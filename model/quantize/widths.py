@@ -12,6 +12,7 @@ from torch import Tensor
 from corelm.model.load.plan import ModelPlan
 from corelm.model.quantize.candidates import Candidates, quantized_linears
 from corelm.model.quantize.layerwise import LayerwiseModel
+from corelm.model.quantize.products import table_product
 from corelm.model.quantize.streams import Texts, TextStream
 from corelm.ops.capped_head import CappedHead
 from corelm.ops.linear import Linear
@@ -79,7 +80,7 @@ def rounding_costs(
 
 def _divergences(head: VocabHead, expected: Tensor, *actual: Tensor) -> Tensor:
     """From hidden states [rows, hidden] to each branch's KL, summed over the rows."""
-    ids = head.weight.native_product(expected).topk(min(LIKELY_TOKENS, head.vocab_size)).indices
+    ids = table_product(expected, head.weight).topk(min(LIKELY_TOKENS, head.vocab_size)).indices
     rows = head.weight.rows(ids.flatten()).unflatten(0, ids.shape)
     logits = torch.einsum("brh,rth->brt", torch.stack([expected, *actual]), rows)
     logits = head.soft_cap.forward_native(logits) if isinstance(head, CappedHead) else logits
