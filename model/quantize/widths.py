@@ -36,7 +36,7 @@ WIDTHS = {4: Widths(4, 5, 1 / 3), 5: Widths(5, 8, 1 / 7)}
 
 def probe_count(layers: int) -> int:
     """Of texts. The work grows with the square of a model's depth, so deep ones have fewer."""
-    return max(2, min(4, 128 // layers))
+    return max(2, min(4, 64 // layers))
 
 
 def choose_wide(ops: list[Linear], costs: dict[str, float], share: float) -> set[str]:
