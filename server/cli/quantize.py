@@ -15,7 +15,7 @@ from corelm.server.cli.flags import Parser, engine_config, parse_flags
 
 ENGINE_FLAGS = ("revision", "download_dir", "dtype", "isa", "threads", "seed")
 SETTINGS = ("int4", "int5")
-DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS = 32768, 1024, 1 << 20
+DEFAULT_TOKENS, LEAST_TOKENS, MOST_TOKENS = 28672, 1024, 1 << 20
 
 
 def main(argv: Sequence[str]) -> None:

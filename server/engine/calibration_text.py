@@ -21,6 +21,7 @@ from corelm.server.text.tokenizer import Tokenizer
 
 TEXT_TOKENS = 256
 HELD_OUT_SHARE = 9  # one text in so many measures the result, and the others calibrate
+MOST_HELD_OUT = 8
 MOST_FILE_BYTES = 256 * MIB
 # Many kinds of text, so that rounding favours none. A random word of the vocabulary fills the gap.
 REQUESTS = (
@@ -87,12 +88,14 @@ def read_texts(path: Path, plan: ModelPlan, tokenizer: Tokenizer, tokens: int) -
 
 def split_texts(texts: list[list[int]]) -> tuple[list[list[int]], list[list[int]]]:
     """For calibration, and held out."""
-    return [t for i, t in enumerate(texts) if i % HELD_OUT_SHARE], texts[::HELD_OUT_SHARE]
+    held = range(0, len(texts), HELD_OUT_SHARE)[:MOST_HELD_OUT]
+    return [text for i, text in enumerate(texts) if i not in held], [texts[i] for i in held]
 
 
 def _text_count(tokens: int, length: int) -> int:
     """So many that those not held out have `tokens`."""
-    return max(2, round(tokens / length * HELD_OUT_SHARE / (HELD_OUT_SHARE - 1)))
+    count = tokens / length
+    return max(2, round(count + min(MOST_HELD_OUT, count / (HELD_OUT_SHARE - 1))))
 
 
 def _sampling_settings(settings: EngineConfig, plan: ModelPlan, length: int) -> EngineConfig:

@@ -19,6 +19,7 @@ from corelm.model.load.memory import FIXED_SCRATCH_BYTES
 from corelm.model.load.plan import plan_model
 from corelm.model.quantize import convert, divergence, widths, writer
 from corelm.server.cli import quantize
+from corelm.server.engine import calibration_text
 from tests.checkpoints import (
     assert_calibration_pays,
     eager,
@@ -160,6 +161,14 @@ def test_same_bits_in_any_batch_and_on_any_threads(quantized):
     assert essence(eager(quantized).generate(prompts, params)) == essence(
         solo.generate(prompts, params)
     )
+
+
+@pytest.mark.parametrize(("tokens", "held"), [(2048, 1), (16384, 8), (28672, 8), (1 << 20, 8)])
+def test_few_texts_are_held_out_and_none_of_them_calibrates(tokens, held):
+    texts = [[index] for index in range(calibration_text._text_count(tokens, 256))]
+    calibration, held_out = calibration_text.split_texts(texts)
+    assert len(held_out) == held and sorted(calibration + held_out) == texts
+    assert len(calibration) == tokens // 256
 
 
 def test_the_calibration_text_can_be_kept(tiny, tmp_path):
